@@ -1,0 +1,1 @@
+"""Engine plugins that fill a record from a live scheduler."""

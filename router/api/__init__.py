@@ -1,0 +1,1 @@
+"""The HTTP surface: inference routes, admin routes, errors and keys."""

@@ -1,0 +1,1 @@
+"""The engines: membership, health, state sources and the ledger."""

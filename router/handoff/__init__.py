@@ -1,0 +1,1 @@
+"""One request's life, and each connector's dialect."""

@@ -1,0 +1,1 @@
+"""An engine model, trace replay and the demo fleet."""

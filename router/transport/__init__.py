@@ -1,0 +1,1 @@
+"""Connections to engines and clients, and the stream relay between them."""
