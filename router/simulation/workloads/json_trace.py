@@ -1,0 +1,120 @@
+"""JSON traces: Mooncake's requests, the router's decision log, and kv-cache-tester's agent conversations."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Annotated
+
+import msgspec
+
+from router.simulation.workloads.rows import MAX_TOKENS, BadRow
+from router.simulation.workloads.traffic import Conversation, Turn, chain
+
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+Time = Annotated[float, msgspec.Meta(ge=0, le=1e14)]
+PREAMBLE_STEP_TOKENS = 1024
+_PRIVATE, _PREAMBLE = 1, 2  # keep made-up content ids apart from each other and from the trace's
+
+
+class _Request(msgspec.Struct):
+    timestamp: Time  # ms
+    input_length: Tokens
+    output_length: Tokens
+    hash_ids: list[int] | None = None
+    hash_ends: list[Tokens] | None = None
+    session: str | int | None = None
+
+
+class _AgentTurn(msgspec.Struct):
+    prompt_tokens: Tokens = msgspec.field(name="in")
+    output_tokens: Tokens = msgspec.field(name="out")
+    hash_ids: list[int]
+    think_time: Time | None = None
+
+
+class _Agent(msgspec.Struct):
+    block_size: Annotated[int, msgspec.Meta(ge=1)]
+    requests: Annotated[list[_AgentTurn], msgspec.Meta(min_length=1)]
+    tool_tokens: Tokens = 0
+    system_tokens: Tokens = 0
+
+
+class _Kind(msgspec.Struct):
+    requests: msgspec.Raw = msgspec.Raw()
+
+
+def read_json(rows: Iterable[tuple[int, str]], block_tokens: int) -> list[Conversation]:
+    conversations: list[Conversation] = []
+    known_ends: dict[int, int] = {}
+    for line, row in rows:
+        index = len(conversations)
+        try:
+            if msgspec.json.decode(row, type=_Kind).requests:
+                conversations.append(_conversation(msgspec.json.decode(row, type=_Agent, strict=False), index))
+            else:
+                request = msgspec.json.decode(row, type=_Request, strict=False)
+                conversations.append(_single(request, index, block_tokens, known_ends))
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise BadRow(line, str(error)) from None
+    return conversations
+
+
+def _single(row: _Request, index: int, block_tokens: int, known_ends: dict[int, int]) -> Conversation:
+    ids = row.hash_ids or []
+    if row.hash_ends is None:
+        if not row.input_length // block_tokens <= len(ids) <= -(-row.input_length // block_tokens) and ids:
+            raise ValueError(
+                f"{len(ids)} hash_ids don't fit {row.input_length} tokens in blocks of {block_tokens};"
+                " set --trace-block-tokens"
+            )
+        ends = [block_tokens * (position + 1) for position in range(len(ids))]
+    elif len(row.hash_ends) != len(ids) or row.hash_ends != sorted(row.hash_ends):
+        raise ValueError("hash_ends must rise, and hold one position for each of hash_ids")
+    else:
+        # The router estimates these positions, so a block keeps the one it was first logged with.
+        ends = [known_ends.setdefault(*pair) for pair in zip(ids, row.hash_ends, strict=True)]
+    turn = _turn(zip(ids, ends, strict=True), hash((_PRIVATE, index)), row.input_length, row.output_length)
+    return Conversation(row.timestamp / 1000, (turn,), None if row.session is None else str(row.session))
+
+
+def _conversation(row: _Agent, index: int) -> Conversation:
+    """Blocks merge into segments that end only where two turns part, which keeps a long conversation small.
+
+    Hash ids are local to a conversation. Its tools and system prompt are taken to be those of all the others.
+    """
+    prompts = sorted(turn.hash_ids for turn in row.requests)
+    preamble_step = max(1, PREAMBLE_STEP_TOKENS // row.block_size)
+    preamble_blocks = (row.tool_tokens + row.system_tokens) // row.block_size // preamble_step * preamble_step
+    partings = {_common_length(a, b) for a, b in pairwise(prompts)} | {len(prompt) for prompt in prompts}
+    cuts = [*range(0, preamble_blocks + 1, preamble_step), *sorted(cut for cut in partings if cut > preamble_blocks)]
+    turns = []
+    for number, turn in enumerate(row.requests):
+        shared_blocks = _common_length(turn.hash_ids[:preamble_blocks], row.requests[0].hash_ids)
+        parts = [
+            (
+                hash((_PREAMBLE, end) if end <= shared_blocks else (index, *turn.hash_ids[start:end])),
+                end * row.block_size,
+            )
+            for start, end in pairwise(cuts)
+            if end <= len(turn.hash_ids)
+        ]
+        think_s = (turn.think_time or 0.0) if number else 0.0
+        turns.append(_turn(parts, hash((_PRIVATE, index, number)), turn.prompt_tokens, turn.output_tokens, think_s))
+    return Conversation(0.0, tuple(turns), f"conversation-{index}")
+
+
+def _turn(parts: Iterable[tuple[int, int]], tail_id: int, prompt: int, output: int, think_s: float = 0.0) -> Turn:
+    """Fit the parts to the prompt; what they leave uncovered is shared with nobody. A failed request gets a token."""
+    prompt = max(1, prompt)
+    fitted, covered = [], 0
+    for content_id, end in (*parts, (tail_id, prompt)):
+        if covered < min(end, prompt):
+            covered = min(end, prompt)
+            fitted.append((content_id, covered))
+    return Turn(chain(fitted), max(1, output), think_s)
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    shorter = min(len(a), len(b))
+    if a[:shorter] == b[:shorter]:
+        return shorter
+    return next(position for position in range(shorter) if a[position] != b[position])
