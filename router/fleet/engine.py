@@ -1,0 +1,107 @@
+"""One target: what was declared about it, what it reports, and what the router has sent it."""
+
+from engine_state.record import EngineState
+from router.fleet.estimate import reported_load, shadow_load
+from router.fleet.health import Health
+from router.fleet.ledger import Ledger
+from router.fleet.load import Load, Source
+from router.fleet.reports import Report, merged
+from router.fleet.spec import EngineSpec, Role
+from router.fleet.speed import Speed
+
+_SHORTEST_HOLD_S = 10.0
+
+
+class FeedStatus:
+    """What all engines share of the feed."""
+
+    def __init__(self, stale_after_s: float = 2.0, *, steers: bool = True) -> None:
+        self.stale_after_s = stale_after_s
+        self.steers = steers  # False in compare mode, where records are kept but change nothing
+        self.heard_at = float("-inf")
+
+
+class Engine:
+    def __init__(self, spec: EngineSpec, serial: int, feed: FeedStatus) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.role: Role = spec.role
+        self.serial = serial
+        self.draining = False
+        self.models: dict[str, dict[str, object]] = {}  # its /v1/models entries by id; empty until they are known
+        self.health = Health()
+        self.ledger = Ledger()
+        self.speed = Speed()
+        self.capacity_tokens: int | None = None
+        self.report: Report | None = None  # the feed's last word, however old
+        self.scraped: Report | None = None
+        self.ranks: dict[int, Report] = {}
+        self.stepped_at = float("-inf")  # when the feed last showed a new step, or no work
+        self.caught_up_to = float("-inf")  # the sending time of the newest leg that it has answered
+        self._feed = feed
+
+    def __repr__(self) -> str:
+        return f"<{self.role} engine {self.name}>"
+
+    def serves(self, model: str | None) -> bool:
+        return not model or not self.models or model in self.models
+
+    def observe(self, state: EngineState, source: Source, now: float) -> None:
+        report = Report.of(state, source, now)
+        if source == "feed":
+            report = self._take_rank(report)
+        else:
+            self.scraped = report
+        if report is self.fresh_report(now):
+            self.ledger.settle(report)
+            if report.state.gpu_blocks_total and report.state.block_size:
+                self.capacity_tokens = report.state.gpu_blocks_total * report.state.block_size
+
+    def fresh_report(self, now: float) -> Report | None:
+        for report in (self.report, self.scraped):
+            if report is not None and now - report.received_at <= self._feed.stale_after_s:
+                return report
+        return None
+
+    def load(self, now: float) -> Load:
+        """The load that placement goes by."""
+        return self.live_load(now) if self._feed.steers else shadow_load(self.ledger, None, now)
+
+    def shadow_load(self, now: float) -> Load:
+        return shadow_load(self.ledger, self.capacity_tokens, now)
+
+    def live_load(self, now: float) -> Load:
+        report = self.fresh_report(now)
+        if report is None:
+            load = self.shadow_load(now)
+        else:
+            load = reported_load(report, self.ledger, self.speed, self.capacity_tokens, now)
+        if self.report is not None and report is not self.report and self._holds_pressure(self.report, now):
+            last = self.report.state
+            load.max_prefill_remaining = max(load.max_prefill_remaining, last.max_prefill_remaining)
+            if last.gpu_kv_used_frac is not None and report is None:
+                load.kv_used_frac = max(load.kv_used_frac or 0.0, last.gpu_kv_used_frac)
+        return load
+
+    def _take_rank(self, report: Report) -> Report:
+        now, before = report.received_at, self.report
+        self.ranks[report.state.dp_rank or 0] = report
+        if len(self.ranks) > 1:
+            self.ranks = {rank: r for rank, r in self.ranks.items() if now - r.received_at < _SHORTEST_HOLD_S}
+            report = merged(list(self.ranks.values()))
+        state = report.state
+        if before is None or state.steps != before.state.steps or not (state.num_running or state.num_waiting):
+            self.stepped_at = now
+        self.report = report
+        return report
+
+    def _holds_pressure(self, last: Report, now: float) -> bool:
+        """Unknown is not idle: a stalled engine is the one most likely to miss a write."""
+        stale_after_s = self._feed.stale_after_s
+        others_publish = self._feed.heard_at > max(now - stale_after_s, last.received_at + stale_after_s / 2)
+        if self.ledger.last_token_at > last.received_at or not (others_publish or self.fresh_report(now)):
+            return False
+        remaining = last.state.max_prefill_remaining
+        held_until = last.received_at + max(_SHORTEST_HOLD_S, 2 * self.speed.prefill_s(remaining, remaining))
+        on_trial = any(booking.booked_at >= held_until for booking in self.ledger.open.values())
+        return now < held_until or on_trial

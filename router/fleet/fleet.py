@@ -1,0 +1,116 @@
+"""The set of engines, and where their records come in. No I/O: the proxy and the simulator both drive it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from engine_state.record import EngineState
+from router.fleet.booking import BookingIds
+from router.fleet.engine import Engine, FeedStatus
+from router.fleet.reports import Report
+from router.fleet.spec import EngineSpec, Role
+from router.fleet.ties import Ties
+
+MAX_ENGINES = 4096
+_HUNG_MARGIN = 5
+
+
+class Fleet:
+    def __init__(self, feed: FeedStatus | None = None, *, hung_after_s: float = 60.0) -> None:
+        self.feed = feed or FeedStatus()
+        self.ids = BookingIds()
+        self.version = 0  # rises when members, their roles or their models change
+        self.on_cache_lost: list[Callable[[Engine], None]] = []
+        self._hung_after_s = hung_after_s
+        self._by_serial: dict[int, Engine] = {}
+        self._by_name: dict[str, Engine] = {}
+        self._last_serial = 0
+        self.ties = Ties(self._by_serial, self.ids, self.feed.stale_after_s)
+
+    def __iter__(self) -> Iterator[Engine]:
+        return iter(self._by_serial.values())
+
+    def __len__(self) -> int:
+        return len(self._by_serial)
+
+    def __contains__(self, engine: Engine) -> bool:
+        return self._by_serial.get(engine.serial) is engine
+
+    def get(self, name: str) -> Engine | None:
+        return self._by_name.get(name)
+
+    def add(self, spec: EngineSpec) -> Engine:
+        """Raises ValueError for an engine that is already a member."""
+        place = (spec.address.place, spec.rank)
+        if spec.name in self._by_name or any((e.spec.address.place, e.spec.rank) == place for e in self):
+            raise ValueError(f"engine {spec.name} is given twice; one that takes both legs is an --engine")
+        if len(self) >= MAX_ENGINES:
+            raise ValueError(f"a router takes at most {MAX_ENGINES} engines")
+        while (serial := self._last_serial % 0xFFFF + 1) in self._by_serial:
+            self._last_serial = serial
+        self._last_serial = serial
+        engine = self._by_serial[serial] = self._by_name[spec.name] = Engine(spec, serial, self.feed)
+        self.changed()
+        return engine
+
+    def remove(self, engine: Engine) -> None:
+        """Requests that it is serving run to their end."""
+        del self._by_serial[engine.serial], self._by_name[engine.name]
+        self.cache_lost(engine)
+        self.changed()
+
+    def set_role(self, engine: Engine, role: Role) -> None:
+        engine.role = role
+        self.changed()
+
+    def changed(self) -> None:
+        self.version += 1
+        self.ties.membership_changed()
+
+    def cache_lost(self, engine: Engine) -> None:
+        for listener in self.on_cache_lost:
+            listener(engine)
+
+    def receive(self, records: Iterable[tuple[str, EngineState]], now: float) -> None:
+        """Takes records that were seen to change, each with its file or key name."""
+        for name, state in records:
+            engine = self.ties.engine_for(name, state, now)
+            if engine is None:
+                continue
+            self.feed.heard_at = now
+            before = engine.ranks.get(state.dp_rank or 0)
+            if before is not None and self.feed.steers:
+                self._compare(engine, before, state, now)
+            engine.observe(state, "feed", now)
+
+    def tick(self, now: float) -> None:
+        """Call about ten times a second."""
+        self.ties.forget_silent(now)
+        for engine in self:
+            ledger = engine.ledger
+            if ledger.open:
+                token_at = ledger.last_token_at
+                ledger.tick(now)
+                if ledger.last_token_at > token_at:
+                    engine.health.progressed(now)
+            if now - engine.stepped_at > self._hung_after_s and self.feed.steers and self._is_hung(engine, now):
+                engine.health.found_hung()
+
+    def _compare(self, engine: Engine, before: Report, state: EngineState, now: float) -> None:
+        old = before.state
+        if state.boot_id != old.boot_id or (state.boot_id is None and (state.seq or 0) < (old.seq or 0)):
+            engine.ledger.lose_all(before.received_at, now)
+            engine.health.progressed(now)
+            self.cache_lost(engine)
+        elif state.steps != old.steps:
+            engine.health.progressed(now)
+
+    def _is_hung(self, engine: Engine, now: float) -> bool:
+        """Idle is not hung, and nor is a step that is long for a reason."""
+        report = engine.fresh_report(now)
+        if report is None or report is not engine.report or report.state.steps is None:
+            return False
+        state = report.state
+        running = [p for p in state.prefills or () if p.phase == "running"]
+        context = max([state.max_prefill_remaining, *[p.prompt_tokens for p in running]])
+        step_s = engine.speed.prefill_s(context, state.max_prefill_remaining)
+        quiet_s = now - max(engine.stepped_at, engine.ledger.last_token_at)
+        return quiet_s > max(self._hung_after_s, _HUNG_MARGIN * step_s)

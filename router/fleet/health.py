@@ -1,0 +1,95 @@
+"""Whether an engine should get requests, from probes, live traffic and the feed together.
+
+up       gets traffic; after a spell in another state, only a few requests at a time until it has answered some
+suspect  gets traffic only if no engine is up: not probed yet, failing requests, or silent to probes
+down     gets none: it refuses connections, says it is unhealthy, or is hung
+
+A 4xx is the client's doing and a busy engine is alive, so neither counts against it.
+"""
+
+from typing import Literal
+
+Status = Literal["up", "suspect", "down"]
+
+_STRIKES = 3
+_FIRST_PENALTY_S = 1.0
+_LONGEST_PENALTY_S = 30.0
+_RECOVERY_S = 10.0
+_FIRST_WINDOW = 2
+
+
+class Health:
+    def __init__(self) -> None:
+        self.status: Status = "suspect"
+        self.cause = "not probed yet"
+        self.hung = False
+        self._was_up = False
+        self._failed_probes = 0
+        self._failed_requests = 0
+        self._penalty_s = _FIRST_PENALTY_S
+        self._penalty_until = float("-inf")
+        self._recovering_until = float("-inf")
+        self._window = 0
+
+    @property
+    def unresponsive(self) -> bool:
+        """Requests that wait on it are unlikely ever to be answered."""
+        return self.hung or self._failed_probes >= _STRIKES
+
+    def welcomes(self, open_requests: int, now: float) -> bool:
+        return self.status == "up" and (now >= self._recovering_until or open_requests < self._window)
+
+    def probe_passed(self, now: float) -> None:
+        self._failed_probes = 0
+        if self.hung:
+            return
+        if now >= self._penalty_until:
+            self._come_up(now)
+        else:
+            self._become("suspect", "failing requests")
+
+    def probe_failed(self, cause: str, *, answered: bool) -> None:
+        """Silence alone may be a busy engine, so it never takes one out altogether."""
+        self._failed_probes += 1
+        if answered and (self._failed_probes > 1 or self.status != "up"):
+            self._become("down", cause)
+        elif self._failed_probes >= _STRIKES and self.status == "up":
+            self._become("suspect", cause)
+
+    def progressed(self, now: float) -> None:
+        """It produced a token or took a step."""
+        self._failed_probes = 0
+        if self.hung:
+            self.hung = False
+            self._come_up(now)
+
+    def request_succeeded(self, now: float) -> None:
+        self._failed_requests = self._failed_probes = 0
+        self._window += 1
+        self._penalty_s = _FIRST_PENALTY_S
+        if self.status == "suspect":
+            self._come_up(now)
+
+    def request_failed(self, now: float) -> None:
+        self._failed_requests += 1
+        if self._failed_requests >= _STRIKES and self.status == "up":
+            self._penalty_until = now + self._penalty_s
+            self._penalty_s = min(2 * self._penalty_s, _LONGEST_PENALTY_S)
+            self._become("suspect", "failing requests")
+
+    def refused(self, cause: str) -> None:
+        self.hung = False
+        self._become("down", cause)
+
+    def found_hung(self) -> None:
+        self.hung = True
+        self._become("down", "has work but makes no progress")
+
+    def _come_up(self, now: float) -> None:
+        if self.status != "up" and self._was_up:
+            self._recovering_until, self._window = now + _RECOVERY_S, _FIRST_WINDOW
+        self._was_up = True
+        self._become("up", "")
+
+    def _become(self, status: Status, cause: str) -> None:
+        self.status, self.cause = status, cause

@@ -1,0 +1,120 @@
+"""The shadow counters of one engine, settled against what the engine reports.
+
+load = reported + bookings that it hasn't acknowledged - acknowledged ones that ended but are still in its record
+
+An id in a record acknowledges a booking, and so does any record sampled after the booking's first token. An engine
+takes requests in only between steps, so a heartbeat acknowledges nothing.
+"""
+
+from engine_state.record import MAX_LISTED
+from router.fleet.booking import Booking, booking_id
+from router.fleet.reports import Report
+
+# A record is older than it looks by the feed's delay, which the router can't measure. Where the record lists every
+# recent id, those do the settling, and the clock has to be sure.
+_DELAY_WITH_IDS_S = 1.0
+_DELAY_WITHOUT_IDS_S = 0.03
+_MAX_ENDED = 1024
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.open: dict[str, Booking] = {}
+        self.awaiting_token: dict[str, Booking] = {}  # in order of booking
+        self.unacknowledged: dict[str, Booking] = {}
+        self.ended: dict[str, Booking] = {}  # until a record shows them finished
+        self.prompt_tokens = 0
+        self.prefill_leg_tokens = 0
+        self.generated_tokens = 0  # as of the last tick
+        self.last_token_at = float("-inf")
+        self.last_prefill_at = float("-inf")  # when the prefill now at the head of the queue could start
+
+    def book(self, booking: Booking) -> None:
+        self.open[booking.id] = self.awaiting_token[booking.id] = self.unacknowledged[booking.id] = booking
+        self._count(booking, +1)
+
+    def first_token(self, booking: Booking, now: float) -> None:
+        self.last_token_at = now
+        self._leave_queue(booking, now)
+
+    def release(self, booking: Booking, now: float) -> None:
+        """Does nothing for a booking that is no longer open."""
+        if self.open.pop(booking.id, None) is None:
+            return
+        booking.ended_at = now
+        if booking.uncached_tokens and next(iter(self.awaiting_token), None) == booking.id:
+            self.last_prefill_at = now
+        self.awaiting_token.pop(booking.id, None)
+        self.unacknowledged.pop(booking.id, None)
+        self._count(booking, -1)
+        if not self.open:
+            self.generated_tokens = 0
+        if booking.sent_at is not None and not booking.lost:
+            self.ended[booking.id] = booking
+            if len(self.ended) > _MAX_ENDED:
+                del self.ended[next(iter(self.ended))]
+
+    def lose_all(self, sent_before: float, now: float) -> None:
+        """The engine restarted: what its last life was sent is gone."""
+        self.ended.clear()
+        for booking in [b for b in self.open.values() if b.sent_at is not None and b.sent_at <= sent_before]:
+            booking.lost = True
+            self.release(booking, now)
+
+    def tick(self, now: float) -> None:
+        """Totals the streams' progress, and assumes the first tokens that the router can't see."""
+        generated = sum([booking.generated for booking in self.open.values()])
+        if generated > self.generated_tokens:
+            self.last_token_at = now
+        self.generated_tokens = generated
+        due = self.last_prefill_at
+        for booking in list(self.awaiting_token.values()):
+            if booking.sent_at is not None:
+                due = max(due, booking.sent_at) + booking.prefill_s
+                if not booking.streamed and now > due + booking.prefill_s / 2:
+                    self._leave_queue(booking, now)
+
+    def settle(self, report: Report) -> None:
+        if not (self.unacknowledged or self.ended):
+            return
+        state, now = report.state, report.received_at
+        finished = " ".join(state.finished_requests or ())
+        listed = " ".join([*(state.seen_requests or ()), *[prefill.id for prefill in state.prefills or ()]])
+        seen_until = report.sampled_at - _delay_s(state.seen_requests)
+        for booking in list(self.unacknowledged.values()):
+            if booking.sent_at is None:
+                continue
+            if booking.id in listed or booking.id in finished or _surely_in(booking, report, seen_until):
+                booking.acknowledged_at = now
+                del self.unacknowledged[booking.id]
+        finished_until = report.sampled_at - _delay_s(state.finished_requests)
+        for booking in list(self.ended.values()):
+            if (booking.ended_at or 0.0) < finished_until or booking.id in finished:
+                del self.ended[booking.id]
+            elif booking.acknowledged_at is None and booking.id in listed:
+                booking.acknowledged_at = now
+
+    def find(self, engine_request_id: str) -> Booking | None:
+        key = booking_id(engine_request_id)
+        return self.open.get(key) or self.ended.get(key)
+
+    def _leave_queue(self, booking: Booking, now: float) -> None:
+        if self.awaiting_token.pop(booking.id, None) is not None:
+            booking.first_token_at = now
+            if booking.uncached_tokens:
+                self.last_prefill_at = now
+
+    def _count(self, booking: Booking, sign: int) -> None:
+        self.prompt_tokens += sign * booking.prompt_tokens
+        if booking.leg == "prefill":
+            self.prefill_leg_tokens += sign * booking.prompt_tokens
+
+
+def _delay_s(ids: tuple[str, ...] | None) -> float:
+    return _DELAY_WITHOUT_IDS_S if ids is None or len(ids) >= MAX_LISTED else _DELAY_WITH_IDS_S
+
+
+def _surely_in(booking: Booking, report: Report, seen_until: float) -> bool:
+    if booking.first_token_at is None:
+        return False
+    return booking.first_token_at < seen_until and report.sampled_at > (booking.sent_at or 0.0)

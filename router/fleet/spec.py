@@ -1,0 +1,40 @@
+"""What an operator says about an engine."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from router.fleet.address import Address, parse_address
+
+Role = Literal["prefill", "decode", "mixed", "replica"]
+"""A mixed engine takes either leg or both. A replica can't hand KV over."""
+
+_NAMED = re.compile(r"([^=/\s]{1,200})=(.+)")
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSpec:
+    address: Address
+    role: Role
+    given_name: str | None = None
+    bootstrap_port: int | None = None
+    rank: int | None = None  # set where one data-parallel rank is a target of its own
+
+    @property
+    def name(self) -> str:
+        name = self.given_name or self.address.netloc + self.address.base_path
+        return name if self.rank is None else f"{name}@{self.rank}"
+
+
+def parse_spec(text: str, role: Role) -> EngineSpec:
+    """Reads `[NAME=]URL [BOOTSTRAP_PORT|none]`. Raises ValueError, naming the cause."""
+    words = text.split()
+    if not 1 <= len(words) <= 2:
+        raise ValueError("expected [NAME=]URL, and at most a bootstrap port after it")
+    port = None
+    if len(words) == 2 and words[1].lower() != "none":
+        if not (words[1].isdecimal() and 0 < int(words[1]) < 65536):
+            raise ValueError("only a bootstrap port or 'none' can follow the URL; repeat the flag for another engine")
+        port = int(words[1])
+    named = _NAMED.fullmatch(words[0])
+    return EngineSpec(parse_address(named[2] if named else words[0]), role, named[1] if named else None, port)

@@ -1,0 +1,112 @@
+"""Finds the engine that a record describes.
+
+The evidence, best first: the engine was given the record's name; the record lists a request that the router sent to
+the engine; the record's URL is the engine's.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from engine_state.record import EngineState
+from router.fleet.address import parse_address
+from router.fleet.booking import BookingIds
+from router.fleet.engine import Engine
+
+Evidence = Literal["name", "request id", "url"]
+
+_STRENGTH: dict[Evidence | None, int] = {"name": 3, "request id": 2, "url": 1, None: 0}
+_RECHECK_S = 0.5
+_FORGET_S = 10.0
+_MAX_RECORDS = 8192
+
+
+@dataclass(slots=True)
+class Tie:
+    state: EngineState
+    first_heard_at: float
+    heard_at: float
+    engine: Engine | None = None
+    evidence: Evidence | None = None
+    checked_at: float = float("-inf")
+
+
+class Ties:
+    def __init__(self, engines: Mapping[int, Engine], ids: BookingIds, stale_after_s: float) -> None:
+        self.records: dict[str, Tie] = {}
+        self._engines = engines
+        self._ids = ids
+        self._stale_after_s = stale_after_s
+        self._holders: dict[tuple[Engine, int], Tie] = {}
+        self._by_name: dict[str, list[Engine]] = {}
+        self._by_place: dict[tuple[str, int, str], list[Engine]] = {}
+
+    def engine_for(self, name: str, state: EngineState, now: float) -> Engine | None:
+        tie = self.records.get(name)
+        if tie is None:
+            if len(self.records) >= _MAX_RECORDS:
+                return None
+            tie = self.records[name] = Tie(state, now, now)
+        tie.state, tie.heard_at = state, now
+        if tie.engine is None or now - tie.checked_at > _RECHECK_S:
+            tie.checked_at = now
+            self._check(name, tie, now)
+        return tie.engine
+
+    def membership_changed(self) -> None:
+        self._by_name, self._by_place = {}, {}
+        for engine in self._engines.values():
+            self._by_place.setdefault(engine.spec.address.place, []).append(engine)
+            if engine.spec.given_name:
+                self._by_name.setdefault(engine.spec.given_name, []).append(engine)
+        for tie in self.records.values():
+            if tie.engine is not None and self._engines.get(tie.engine.serial) is not tie.engine:
+                self._untie(tie)
+
+    def forget_silent(self, now: float) -> None:
+        for name in [name for name, tie in self.records.items() if now - tie.heard_at > _FORGET_S]:
+            self._untie(self.records.pop(name))
+
+    def _check(self, name: str, tie: Tie, now: float) -> None:
+        engine, evidence = self._best_match(name, tie.state)
+        if engine is None or _STRENGTH[evidence] < _STRENGTH[tie.evidence]:
+            return
+        key = (engine, tie.state.dp_rank or 0)
+        holder = self._holders.get(key)
+        if holder is not None and holder is not tie:
+            if _STRENGTH[holder.evidence] >= _STRENGTH[evidence] and now - holder.heard_at <= self._stale_after_s:
+                return
+            self._untie(holder)
+        if holder is not tie:
+            self._untie(tie)
+        tie.engine, tie.evidence = engine, evidence
+        self._holders[key] = tie
+
+    def _untie(self, tie: Tie) -> None:
+        if tie.engine is not None:
+            self._holders = {key: holder for key, holder in self._holders.items() if holder is not tie}
+        tie.engine = tie.evidence = None
+
+    def _best_match(self, name: str, state: EngineState) -> tuple[Engine | None, Evidence | None]:
+        rank = state.dp_rank or 0
+        names = [name, state.engine_id or name]
+        if state.dp_rank is not None and (state.dp_size or 2) > 1:
+            names += [re.sub(rf"[-_.:@](dp|rank)?[-_]?{rank}$", "", each) for each in names]
+        for each in names:
+            if engine := _of_rank(self._by_name.get(each), rank):
+                return engine, "name"
+        for request_id in (*(state.seen_requests or ()), *[prefill.id for prefill in state.prefills or ()]):
+            serial = self._ids.engine_serial(request_id)
+            if serial in self._engines and (engine := _of_rank([self._engines[serial]], rank)):
+                return engine, "request id"
+        try:
+            place = parse_address(state.url or "").place
+        except ValueError:
+            return None, None
+        engine = _of_rank(self._by_place.get(place), rank)
+        return engine, "url" if engine else None
+
+
+def _of_rank(engines: list[Engine] | None, rank: int) -> Engine | None:
+    return next((engine for engine in engines or () if engine.spec.rank in (None, rank)), None)

@@ -1,0 +1,46 @@
+"""Which engines may take which part of a request. Gathers the facts; a policy does the deciding."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from router.fleet.engine import Engine
+from router.fleet.fleet import Fleet
+from router.placement.offer import Rules
+
+
+@dataclass(frozen=True, slots=True)
+class Pools:
+    """The engines that serve one model, by what their roles and `--disaggregate` allow."""
+
+    prefill: Sequence[Engine]
+    decode: Sequence[Engine]
+    local: Sequence[Engine]  # may serve a request alone by choice; a decode engine, only a short one
+    alone: Sequence[Engine]  # may serve a request alone when there is no other way
+
+    @classmethod
+    def of(cls, fleet: Fleet, model: str | None, rules: Rules) -> "Pools":
+        engines = [engine for engine in fleet if engine.serves(model)]
+        alone = [e for e in engines if e.role != "prefill" and (rules.engines_serve_alone or e.role == "replica")]
+        if rules.disaggregate == "never":
+            return cls((), (), alone, alone)
+        by_choice = {"auto": ("replica", "mixed", "decode"), "always": ("replica",), None: ("replica", "mixed")}
+        return cls(
+            prefill=[e for e in engines if e.role in ("prefill", "mixed")],
+            decode=[e for e in engines if e.role in ("decode", "mixed")],
+            local=[e for e in alone if e.role in by_choice[rules.disaggregate]],
+            alone=alone,
+        )
+
+
+def usable(engines: Sequence[Engine], avoid: Collection[Engine], now: float) -> list[Engine]:
+    """The best class of engine that there is: healthy, then suspect, then those that already failed this request."""
+    best = [e for e in engines if not e.draining and e not in avoid and e.health.welcomes(len(e.ledger.open), now)]
+    if best:
+        return best
+    alive = [e for e in engines if not e.draining and e.health.status != "down"]
+    untried = [e for e in alive if e not in avoid]
+    return [e for e in untried if e.health.status == "up"] or untried or alive
+
+
+def can_split(prefill: Sequence[Engine], decode: Sequence[Engine]) -> bool:
+    return bool(prefill and decode) and not (len(prefill) == len(decode) == 1 and prefill[0] is decode[0])
