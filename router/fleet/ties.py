@@ -98,7 +98,7 @@ class Ties:
                 return engine, "name"
         for request_id in (*(state.seen_requests or ()), *[prefill.id for prefill in state.prefills or ()]):
             serial = self._ids.engine_serial(request_id)
-            if serial in self._engines and (engine := _of_rank([self._engines[serial]], rank)):
+            if serial and serial in self._engines and (engine := _of_rank([self._engines[serial]], rank)):
                 return engine, "request id"
         try:
             place = parse_address(state.url or "").place
