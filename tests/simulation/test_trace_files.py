@@ -96,7 +96,7 @@ def test_agent_ids_are_local_but_the_preamble_is_shared(read):
     requests = [{"in": 64 * len(ids) + 5, "out": 8, "hash_ids": ids, "think_time": 3} for ids in prompts]
     row = {"block_size": 64, "tool_tokens": 1500, "system_tokens": 600, "requests": requests}
     one, other = read([row, row])
-    assert [shared_tokens(one.turns[1], turn) for turn in one.turns] == [40 * 64, 50 * 64 + 5, 45 * 64, 0]
+    assert [shared_tokens(one.turns[1], turn) for turn in one.turns] == [40 * 64, 50 * 64, 45 * 64, 0]
     assert shared_tokens(one.turns[1], other.turns[1]) == 2048
     assert [turn.think_s for turn in one.turns] == [0, 3, 3, 3]
     assert one.session != other.session

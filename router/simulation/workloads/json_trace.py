@@ -80,6 +80,7 @@ def _conversation(row: _Agent, index: int) -> Conversation:
     """Blocks merge into segments that end only where two turns part, which keeps a long conversation small.
 
     Hash ids are local to a conversation. Its tools and system prompt are taken to be those of all the others.
+    The last, partial block has no id and is left off, so that each turn extends the one before it exactly.
     """
     prompts = sorted(turn.hash_ids for turn in row.requests)
     preamble_step = max(1, PREAMBLE_STEP_TOKENS // row.block_size)
@@ -98,7 +99,8 @@ def _conversation(row: _Agent, index: int) -> Conversation:
             if end <= len(turn.hash_ids)
         ]
         think_s = (turn.think_time or 0.0) if number else 0.0
-        turns.append(_turn(parts, hash((_PRIVATE, index, number)), turn.prompt_tokens, turn.output_tokens, think_s))
+        prompt_tokens = turn.prompt_tokens // row.block_size * row.block_size or turn.prompt_tokens
+        turns.append(_turn(parts, hash((_PRIVATE, index, number)), prompt_tokens, turn.output_tokens, think_s))
     return Conversation(0.0, tuple(turns), f"conversation-{index}")
 
 
