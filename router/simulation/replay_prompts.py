@@ -19,7 +19,7 @@ _TOKEN_IDS = range(1000, 20_000)  # clear of special tokens, and inside a 32,000
 
 
 class Prompts:
-    """A segment opens with tokens drawn from its id, which set it apart. Another `salt` shares nothing with this one."""
+    """A segment opens with tokens drawn from its id, which set it apart. Two salts share no text."""
 
     def __init__(self, salt: int) -> None:
         random = Random(0)

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os.path
 import socket
 from itertools import combinations, pairwise
 
@@ -53,6 +52,10 @@ async def run(*argv):
     return await asyncio.to_thread(main, list(map(str, argv)))
 
 
+def common(a, b):
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def test_prompts_have_the_lengths_and_the_sharing_of_the_workload():
     turns = [turn for each in build_workload(WorkloadSpec(limit=6)).conversations for turn in each.turns[:2]]
     turns.append(Turn(chain([(1, 3), (2, 70_000)]), 1))
@@ -61,8 +64,8 @@ def test_prompts_have_the_lengths_and_the_sharing_of_the_workload():
         assert len(prompts.text(turn).split()) == len(prompts.token_ids(turn)) == turn.prompt_tokens
     for a, b in combinations(turns, 2):
         shared = len(set(a.block_ids(1)) & set(b.block_ids(1)))
-        assert shared <= len(os.path.commonprefix([prompts.text(a), prompts.text(b)])) // 4 <= shared + 2
-        assert shared <= len(os.path.commonprefix([prompts.token_ids(a), prompts.token_ids(b)])) <= shared + 1
+        assert shared <= common(prompts.text(a), prompts.text(b)) // 4 <= shared + 2
+        assert shared <= common(prompts.token_ids(a), prompts.token_ids(b)) <= shared + 1
     assert Prompts(salt=2).text(turns[0])[:32] != prompts.text(turns[0])[:32]
 
 
