@@ -1,0 +1,1 @@
+"""Races and measurements. Run each from the repository's root: `python -m benchmarks.NAME --help`."""

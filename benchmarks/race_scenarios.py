@@ -1,0 +1,79 @@
+"""The placement race's scenarios, as data, for the HTTP race and the virtual-time simulator alike.
+
+Rates put the scarcest resource at about 70%, by the arithmetic of `race_load`. They depend on no router's results.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from router.simulation.report import Objective
+from router.simulation.workloads import WorkloadSpec
+
+MOONCAKE = "mooncake_conversation_first_half.jsonl"
+AGENTS = "coding_agent_conversations.jsonl.gz"
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Numbers of engines, each an H20 serving Qwen3-Coder-30B-A3B. Outside traffic goes to the decode engines."""
+
+    prefill: int = 0
+    decode: int = 0
+    mixed: int = 0
+    kv_tokens: int = 415_000
+    decode_kv_tokens: int = 415_000
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    fleet: Fleet
+    workload: WorkloadSpec
+    speed: float  # over HTTP, engines and clients run this many times faster than real ones
+    targets: dict[str, float]  # the most that pd-router's figure may be, as a share of the best peer's
+    seed_stride: int = 0  # each seed starts this many arrivals further into the trace
+    objective: Objective = field(default_factory=Objective)
+
+    def spec(self, traces: Path, seed: int) -> WorkloadSpec:
+        trace = str(traces / str(self.workload.trace))
+        return replace(self.workload, trace=trace, seed=seed, skip=seed * self.seed_stride)
+
+
+_CONVERSATION = WorkloadSpec(trace=MOONCAKE, limit=600, rate=1.35, jitter_s=1.0)
+
+SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        Scenario(
+            "conversation",
+            Fleet(prefill=4, decode=4),
+            _CONVERSATION,
+            speed=25,
+            targets={"ttft_mean": 0.80, "ttft_p95": 0.65, "tpot_p95": 1.05},
+            seed_stride=1000,
+        ),
+        Scenario(
+            "outside",
+            Fleet(prefill=4, decode=4),
+            replace(_CONVERSATION, outside_every_s=10, outside_tokens=32_000),
+            speed=25,
+            targets={"ttft_mean": 0.65, "missed": 0.5, "tpot_p95": 1.05},
+            seed_stride=1000,
+        ),
+        Scenario(
+            "agents",
+            Fleet(mixed=8),
+            WorkloadSpec(trace=AGENTS, limit=80, rate=0.19, max_turns=16, max_think_s=15),
+            speed=25,
+            targets={"ttft_mean": 0.90, "missed": 0.6, "tpot_p95": 1.05},
+        ),
+        Scenario(
+            "short-kv",
+            Fleet(prefill=4, decode=4, decode_kv_tokens=36_000),
+            WorkloadSpec(trace=MOONCAKE, limit=900, rate=3.7, jitter_s=1.0, max_context=32_768),
+            speed=12,
+            targets={"ttft_mean": 0.80, "preemptions": 0.5, "tpot_p95": 1.05},
+            seed_stride=1000,
+        ),
+    )
+}

@@ -1,0 +1,146 @@
+"""Start pd-router or a peer as a subprocess on loopback, each set up as its documentation asks."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from router.errors import UsageError
+
+ROOT = Path(__file__).resolve().parent.parent
+START_TIMEOUT_S = 90
+
+
+@dataclass(frozen=True)
+class Engines:
+    """Dedicated pools or mixed engines. The peers can't hand over within a mixed pool, and use it as replicas."""
+
+    prefill: Sequence[str] = ()
+    decode: Sequence[str] = ()
+    mixed: Sequence[str] = ()
+    state_uri: str | None = None
+
+    @property
+    def urls(self) -> list[str]:
+        return [*self.prefill, *self.decode, *self.mixed]
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    process: psutil.Process
+    log: Path
+
+    def cpu_s(self) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def find_peer(program: str, folder: Path | None = None) -> str:
+    if path := shutil.which(program, path=folder):
+        return path
+    raise UsageError(f"{program} is not in {folder or 'PATH'}: pip install {program}, and name its folder with --peers")
+
+
+@contextmanager
+def run_router(
+    program: str, engines: Engines, flags: Sequence[str] = (), peers: Path | None = None
+) -> Iterator[Running]:
+    """Run `pd-router`, `vllm-router` or `smg` with `flags` added. Yields once it knows every engine."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory(prefix="router-") as folder:
+        if program == "pd-router":
+            command = _pd_router(engines)
+        else:
+            arguments = _smg(engines, Path(folder)) if program == "smg" else _vllm_router(engines)
+            command = [find_peer(program, peers), *arguments, "--worker-startup-check-interval", "1"]
+            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port()), "--log-level", "error"]
+        command += ["--host", "127.0.0.1", "--port", str(port), *flags]
+        with run_server(command, url, lambda http: _knows(http, url, engines)) as running:
+            yield running
+
+
+@contextmanager
+def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client], bool]) -> Iterator[Running]:
+    """Yields once `ready`; on leaving, ends the process and those that it started."""
+    with (
+        tempfile.NamedTemporaryFile(suffix=".log") as log,
+        subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True) as process,
+    ):
+        try:
+            _wait_until_ready(process, ready, Path(log.name))
+            yield Running(url, psutil.Process(process.pid), Path(log.name))
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _wait_until_ready(process: "subprocess.Popen[bytes]", ready: Callable[[httpx.Client], bool], log: Path) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    with httpx.Client(trust_env=False) as http:
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if ready(http):
+                    return
+            time.sleep(0.1)
+    raise UsageError(f"{process.args!r} did not become ready:\n{log.read_text(errors='replace')[-2000:]}")
+
+
+def _knows(http: httpx.Client, url: str, engines: Engines) -> bool:
+    if not http.get(f"{url}/readiness").is_success:
+        return False
+    workers = http.get(f"{url}/workers").text
+    return all(engine in workers for engine in engines.urls)
+
+
+def _each(flag: str, urls: Sequence[str]) -> list[str]:
+    return [word for url in urls for word in (flag, url)]
+
+
+def _pd_router(engines: Engines) -> list[str]:
+    pools = [
+        *_each("--prefill", engines.prefill),
+        *_each("--decode", engines.decode),
+        *_each("--engine", engines.mixed),
+    ]
+    feed = ["--engine-state-uri", engines.state_uri] if engines.state_uri else []
+    return [sys.executable, "-m", "router", "serve", *pools, *feed]
+
+
+def _vllm_router(engines: Engines) -> list[str]:
+    if engines.mixed:
+        return ["--worker-urls", *engines.mixed]
+    return ["--vllm-pd-disaggregation", *_each("--prefill", engines.prefill), *_each("--decode", engines.decode)]
+
+
+def _smg(engines: Engines, folder: Path) -> list[str]:
+    """smg hands KV over by NIXL only if discovery names the connector."""
+    common = ["launch", "--disable-tokenizer-autoload"]
+    if engines.mixed:
+        return [*common, "--worker-urls", *engines.mixed]
+    workers = [
+        {"id": f"{role}-{index}", "url": url, "worker_type": role, "kv_connector": "NixlConnector"}
+        for role, urls in (("prefill", engines.prefill), ("decode", engines.decode))
+        for index, url in enumerate(urls)
+    ]
+    path = folder / "workers.json"
+    path.write_text(json.dumps({"version": 1, "workers": workers}))
+    return [*common, "--pd-disaggregation", "--discovery-provider", "file", "--discovery-file", str(path)]
