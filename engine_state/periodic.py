@@ -47,12 +47,12 @@ class Periodic:
             self._thread = threading.Thread(target=self._run, args=(self._stopping,), name=self._name, daemon=True)
             self._thread.start()
 
-    def stop(self) -> None:
-        """Blocks until the tick in progress has ended, or for STOP_WAIT_S. The store stays open."""
+    def stop(self, wait_s: float = STOP_WAIT_S) -> None:
+        """Blocks until the tick in progress has ended, or for `wait_s`. The store stays open."""
         thread, self._thread = self._thread, None
         self._stopping.set()
         if thread is not None and thread is not threading.current_thread():
-            thread.join(STOP_WAIT_S)
+            thread.join(wait_s)
 
     def _tick(self) -> None:
         raise NotImplementedError

@@ -80,7 +80,7 @@ class EngineState:
 
     kv_connector: str | None = None
     kv_lease_s: float | None = None
-    prefix_reuse: str | None = None  # "block", "prompt_end" or "interval:<tokens>"
+    prefix_reuse: str | None = None  # "none", "block", "prompt_end" or "interval:<tokens>"
     tiers: tuple[Tier, ...] | None = None
 
 

@@ -33,7 +33,7 @@ def client_for(address: RedisAddress) -> Redis:
         return Redis(unix_socket_path=address.socket_path, **link, **login)
     if address.service:
         sentinel_link = link | {"password": address.sentinel_password}
-        sentinels: Any = Sentinel(address.hosts, sentinel_kwargs=sentinel_link)  # type: ignore[no-untyped-call]
+        sentinels: Any = Sentinel(address.hosts, sentinel_kwargs=sentinel_link)
         master: Redis = sentinels.master_for(address.service, **link, **login)
         return master
     host, port = address.hosts[0]

@@ -1,0 +1,60 @@
+"""The `vllm.general_plugins` entry point. vLLM calls it in each of its processes, more than once."""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from instrumentation import vllm_facts
+from instrumentation.feed import Feed, setting
+from instrumentation.vllm_watch import SchedulerWatch
+
+log = logging.getLogger("vllm.engine_state")  # under vLLM's logger, to appear in its log
+
+
+def register() -> None:
+    if setting("URI"):
+        Feed(log).guard(_install)
+
+
+def _install() -> None:
+    from vllm.config import SchedulerConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    if vars(Scheduler).get("_publishes_engine_state"):
+        return
+    Scheduler._publishes_engine_state = True
+    Scheduler.__init__ = _followed_by(Scheduler.__init__, lambda feed, _, scheduler, *__: _attach(feed, scheduler))
+
+    def check_class(_: Feed, chosen: type, *__: object) -> None:
+        if not issubclass(chosen, Scheduler):
+            raise TypeError(f"{chosen.__name__} does not derive from vLLM's Scheduler")
+
+    SchedulerConfig.get_scheduler_cls = _followed_by(SchedulerConfig.get_scheduler_cls, check_class)
+    if arguments := getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None):
+        parse = _followed_by(arguments.from_cli_args.__func__, lambda *call: vllm_facts.note_launch(call[-1]))
+        arguments.from_cli_args = classmethod(parse)
+
+
+def _followed_by(function: Callable[..., Any], hook: Callable[..., object]) -> Callable[..., Any]:
+    """After each call, run `hook(a new feed, the result, the arguments...)` under that feed's guard."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        feed = Feed(log)
+        feed.guard(hook, feed, result, *arguments, *keywords.values())
+        return result
+
+    return wrapper
+
+
+def _attach(feed: Feed, scheduler: Any) -> None:
+    launch = vllm_facts.noted_launch()
+    rank = scheduler.vllm_config.parallel_config.data_parallel_index
+    facts = vllm_facts.facts_of(scheduler, launch)
+    several = rank > 0 or launch.dp_size > 1 or (facts.dp_size or 1) > 1
+    facts = feed.identify(facts, launch.listener, rank if several else None)
+    watch = SchedulerWatch(scheduler, facts, feed)
+    feed.start(facts.engine_id, watch.sample)

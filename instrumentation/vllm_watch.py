@@ -1,0 +1,154 @@
+"""Samples one vLLM scheduler.
+
+The engine's thread only notes events, and holds a lock while it is inside the scheduler. The publisher's thread takes
+that lock to read the queues, so a record is one consistent moment, and the reading is done while the model runs.
+"""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from engine_state.record import EngineState
+from instrumentation.feed import Feed
+from instrumentation.tally import RecentIds, Tally
+
+MAX_STEPS_IN_FLIGHT = 64
+SHUTDOWN_WAIT_S = 0.5
+
+
+class SchedulerWatch:
+    def __init__(self, scheduler: Any, facts: EngineState, feed: Feed) -> None:
+        from vllm.v1.request import RequestStatus
+
+        self._scheduler, self._facts, self._feed = scheduler, facts, feed
+        self._running, self._loading = RequestStatus.RUNNING, RequestStatus.WAITING_FOR_REMOTE_KVS
+        self._finished_statuses = frozenset(filter(RequestStatus.is_finished, RequestStatus))
+        self._lock = threading.RLock()
+        self._in_flight: deque[dict[str, int]] = deque(maxlen=MAX_STEPS_IN_FLIGHT)  # tokens by request, for each step
+        self._seen, self._finished = RecentIds(), RecentIds()
+        self._steps = self._preemptions = 0
+        self._active_at = self._step_began_at = time.monotonic()
+        self._changed = False
+        self._last = self._read()  # also proves, before anything is wrapped, that this scheduler can be read
+        hooks: dict[str, Callable[..., None] | None] = {
+            "add_request": self._added,
+            "schedule": self._scheduled,
+            "update_from_output": self._stepped,
+            "_free_request": self._freed,
+            "_preempt_request": self._preempted,
+            "finish_requests": None,
+            "reset_prefix_cache": None,
+        }
+        # On the instance, so that a subclass's own methods are covered.
+        wrapped = {name: self._wrap(getattr(scheduler, name), hook) for name, hook in hooks.items()}
+        vars(scheduler).update(wrapped, shutdown=self._ending_with(scheduler.shutdown))
+
+    def sample(self) -> EngineState | None:
+        """Called on the publisher's thread. If the engine is stuck inside the scheduler, the last reading ages."""
+        if self._changed and self._lock.acquire(timeout=self._feed.period_s):
+            try:
+                self._feed.guard(self._refresh)
+            finally:
+                self._lock.release()
+        state, began_at = self._last
+        age_s = 0.0 if began_at is None else round(time.monotonic() - began_at, 4)
+        return None if self._feed.ended else replace(state, sample_age_s=age_s)
+
+    def _wrap(self, method: Callable[..., Any], hook: Callable[..., None] | None) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            with self._lock:
+                self._changed = True
+                result = method(*arguments, **keywords)
+                self._active_at = time.monotonic()
+                if hook:
+                    self._feed.guard(hook, result, *arguments, *keywords.values())
+                return result
+
+        return wrapper
+
+    def _ending_with(self, shutdown: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            self._feed.guard(self._feed.end, SHUTDOWN_WAIT_S)
+            return shutdown(*arguments, **keywords)
+
+        return wrapper
+
+    def _added(self, _: object, request: Any, *__: object) -> None:
+        self._seen.add(request.request_id, self._active_at)
+        if not self._in_flight:
+            self._step_began_at = self._active_at
+
+    def _scheduled(self, output: Any, *_: object) -> None:
+        if not self._in_flight:
+            self._step_began_at = self._active_at
+        self._in_flight.append(output.num_scheduled_tokens)
+
+    def _stepped(self, _: object, output: Any, *__: object) -> None:
+        while self._in_flight and self._in_flight.popleft() is not output.num_scheduled_tokens:
+            pass
+        self._steps += 1
+        self._step_began_at = self._active_at
+
+    def _freed(self, _: object, request: Any, *__: object) -> None:
+        self._finished.add(request.request_id, self._active_at)
+
+    def _preempted(self, *_: object) -> None:
+        self._preemptions += 1
+
+    def _refresh(self) -> None:
+        self._changed = False
+        self._last = self._read()
+
+    def _read(self) -> tuple[EngineState, float | None]:
+        """The record, and when the step in progress began."""
+        scheduler, tally = self._scheduler, Tally()
+        self._tally_running(tally)
+        pinned_blocks = self._tally_others(tally) if len(scheduler.requests) > len(scheduler.running) else 0
+        state = tally.record(self._facts)
+        state.num_running, state.num_waiting = scheduler.get_request_counts()
+        state.gpu_kv_used_frac = round(scheduler.kv_cache_manager.usage, 5)
+        state.gpu_blocks_free = free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        state.gpu_blocks_pinned = min(pinned_blocks, (state.gpu_blocks_total or 0) - free)
+        state.steps, state.preemptions = self._steps, self._preemptions
+        state.seen_requests = self._seen.before(self._active_at)
+        state.finished_requests = self._finished.before(self._active_at)
+        busy = self._in_flight or state.num_running or state.num_waiting
+        return state, self._step_began_at if busy else None
+
+    def _tally_running(self, tally: Tally) -> None:
+        for request in self._scheduler.running:
+            # vLLM counts a chunk as computed as soon as it is scheduled.
+            tokens, computed = request.num_tokens, request.num_computed_tokens
+            for step in self._in_flight:
+                computed -= step.get(request.request_id, 0)
+            if computed < tokens - 1 or computed < request.num_prompt_tokens:
+                tally.running(request.request_id, tokens, computed)
+            else:
+                tally.decode_tokens += tokens
+
+    def _tally_others(self, tally: Tally) -> int:
+        """Goes by status, since the waiting queues differ in each version. Returns the blocks of finished requests."""
+        scheduler, pinned_blocks = self._scheduler, 0
+        for request_id, request in scheduler.requests.items():
+            if request.status is self._running:
+                continue
+            if request.status in self._finished_statuses:
+                pinned_blocks += sum(map(len, scheduler.kv_cache_manager.get_blocks(request_id).blocks))
+            elif self._awaits_kv(request):
+                tally.receiving(request_id, request.num_tokens)
+            else:
+                tally.waiting(request_id, request.num_tokens, request.num_computed_tokens)
+        return pinned_blocks
+
+    def _awaits_kv(self, request: Any) -> bool:
+        if request.status is self._loading:
+            return request.request_id not in self._scheduler.finished_recving_kv_req_ids
+        transfer = request.kv_transfer_params  # from the client, so of any type
+        if not isinstance(transfer, dict) or not transfer.get("do_remote_prefill"):
+            return False
+        return self._scheduler.connector is not None and not request.num_computed_tokens and not request.num_preemptions
