@@ -49,11 +49,12 @@ class SchedulerWatch:
 
     def sample(self) -> EngineState | None:
         """Called on the publisher's thread. If the engine is stuck inside the scheduler, the last reading ages."""
-        if self._changed and self._lock.acquire(timeout=self._feed.period_s):
-            try:
+        if self._changed:
+            if self._lock.acquire(timeout=self._feed.period_s):
                 self._feed.guard(self._refresh)
-            finally:
                 self._lock.release()
+            elif self._last[1] is None:
+                return None  # it read idle, which is no longer true
         state, began_at = self._last
         age_s = 0.0 if began_at is None else round(time.monotonic() - began_at, 4)
         return None if self._feed.ended else replace(state, sample_age_s=age_s)
