@@ -1,0 +1,134 @@
+"""One simulated engine's life: its sockets, its connector and its publisher."""
+
+import asyncio
+import secrets
+from dataclasses import replace
+
+from engine_state.publisher import Publisher
+from engine_state.record import EngineState
+from engine_state.stores import open_store
+from router.simulation.model import Counters, Engine, EngineConfig, TierStore
+from router.simulation.server.clock import LoopClock
+from router.simulation.server.connector import Site
+from router.simulation.server.http import Connection, Exchange
+from router.simulation.server.options import HOST, ServerOptions
+from router.simulation.server.routes import Routes
+
+
+class EngineServer:
+    """Tests put faults in by overriding `handle` and `make_clock`."""
+
+    def __init__(
+        self,
+        config: EngineConfig | None = None,
+        options: ServerOptions | None = None,
+        shared_store: TierStore | None = None,
+    ) -> None:
+        self.config = config or EngineConfig()
+        self.options = options or ServerOptions()
+        self.port = self.options.port
+        self.connections: set[Connection] = set()
+        self._shared_store = shared_store
+        self._side_port = self.options.side_port
+        self._server: asyncio.Server | None = None
+        self._publisher: Publisher | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    @property
+    def engine_id(self) -> str:
+        return self.options.engine_id or f"sim-{self.port}"
+
+    @property
+    def counters(self) -> Counters:
+        return self.engine.counters
+
+    @property
+    def pinned_blocks(self) -> int:
+        return self.engine.leases.pinned_blocks
+
+    @property
+    def used_blocks(self) -> int:
+        return self.config.blocks_total - self.engine.cache.free_blocks
+
+    @property
+    def open_requests(self) -> int:
+        """Generations whose client is still there and has not had the whole answer."""
+        return sum(1 for connection in self.connections if connection.exchange and connection.exchange.on_hang_up)
+
+    def state(self) -> EngineState:
+        state = self.engine.state()
+        state.url = self.url if self.options.publish_url else None
+        state.sample_age_s = (state.sample_age_s or 0) / self.options.speed
+        state.kv_lease_s = state.kv_lease_s and self.config.lease_s
+        return state
+
+    def handle(self, exchange: Exchange) -> None:
+        self.routes.handle(exchange)
+
+    def make_clock(self) -> LoopClock:
+        return LoopClock(self.options.speed)
+
+    async def start(self) -> None:
+        options = self.options
+        store = open_store(options.state_uri) if options.state_uri else None
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Connection(self.handle, self.connections, options.keep_alive_s),
+            HOST,
+            self.port,
+            backlog=2048,
+            start_serving=False,
+        )
+        self.port = server.sockets[0].getsockname()[1]
+        self._boot()
+        self._side_port = await self.connector.start()
+        self._server = server
+        await server.start_serving()
+        if store:
+            self._publisher = Publisher(store, self.state, period_s=options.state_period_s)
+            self._publisher.start()
+
+    async def stop(self) -> None:
+        """As if killed: connections are cut, and its KV is gone."""
+        if self._server is None:
+            return
+        self._server.close()
+        self._server = None
+        self.clock.close()
+        for connection in list(self.connections):
+            connection.transport.abort()
+        await self.connector.stop()
+        await self.stop_publishing()
+        await asyncio.sleep(0)  # the sockets close on the loop's next turn
+
+    async def restart(self) -> None:
+        await self.stop()
+        await self.start()
+
+    async def stop_publishing(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher:
+            await asyncio.to_thread(publisher.stop)
+
+    async def __aenter__(self) -> "EngineServer":
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    def _boot(self) -> None:
+        options = self.options
+        config = replace(
+            self.config,
+            lease_s=self.config.lease_s * options.speed,
+            max_run_steps=options.tokens_per_event,
+            kv_connector=options.connector.name,
+        )
+        self.clock = self.make_clock()
+        boot_id = secrets.token_hex(8)
+        self.engine = Engine(self.clock, config, self.engine_id, boot_id=boot_id, shared_store=self._shared_store)
+        self.connector = options.connector(Site(self.engine, HOST, self._side_port, options.transfer_failure_s))
+        self.routes = Routes(self.engine, self.connector, options, lambda: self.open_requests)
