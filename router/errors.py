@@ -1,16 +1,33 @@
 """The two errors that a person is meant to read."""
 
+import json
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
 
 class UsageError(Exception):
     """A mistake in a flag, a setting or an input file. The command prints it as one line."""
 
 
 class RequestError(Exception):
-    """A request that the router itself refuses or fails. The client gets it as an OpenAI-shaped error."""
+    """A request that the router itself refuses or fails."""
 
-    def __init__(self, status: int, code: str, message: str, *, retry_after_s: int | None = None) -> None:
+    def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.message = message
-        self.retry_after_s = retry_after_s
+
+    def body(self) -> bytes:
+        """In a shape that both OpenAI's and Anthropic's clients read."""
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        error = {"message": self.message, "type": kind, "param": None, "code": self.code}
+        return json.dumps({"error": error, "type": "error"}).encode()
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"content-type", b"application/json")]
+        if self.status in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        elif self.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        return headers

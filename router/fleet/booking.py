@@ -25,7 +25,6 @@ class Booking:
     ended_at: float | None = None
     generated: int = 0  # stream events so far
     acknowledged_at: float | None = None  # from then on, the engine's records count it
-    kv_arrived_at: float | None = None  # a record first showed that a decode leg has its KV
     lost: bool = False  # the engine restarted under it
 
     @property

@@ -22,11 +22,12 @@ class FeedStatus:
 
 
 class Engine:
-    def __init__(self, spec: EngineSpec, serial: int, feed: FeedStatus) -> None:
+    def __init__(self, spec: EngineSpec, serial: int, feed: FeedStatus, dialect: str) -> None:
         self.spec = spec
         self.name = spec.name
         self.role: Role = spec.role
         self.serial = serial
+        self.dialect = dialect
         self.draining = False
         self.models: dict[str, dict[str, object]] = {}  # its /v1/models entries by id; empty until they are known
         self.health = Health()
@@ -37,7 +38,8 @@ class Engine:
         self.scraped: Report | None = None
         self.ranks: dict[int, Report] = {}
         self.stepped_at = float("-inf")  # when the feed last showed a new step, or no work
-        self.caught_up_to = float("-inf")  # the sending time of the newest leg that it has answered
+        self.identity: str | None = None  # what its hand-offs call it, which a restart changes
+        self.has_read_from: set[int] = set()  # the serials of the engines whose KV it has taken
         self._feed = feed
 
     def __repr__(self) -> str:

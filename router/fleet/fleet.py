@@ -14,11 +14,12 @@ _HUNG_MARGIN = 5
 
 
 class Fleet:
-    def __init__(self, feed: FeedStatus | None = None, *, hung_after_s: float = 60.0) -> None:
+    def __init__(self, feed: FeedStatus | None = None, *, hung_after_s: float = 60.0, dialect: str = "nixl") -> None:
         self.feed = feed or FeedStatus()
         self.ids = BookingIds()
         self.version = 0  # rises when members, their roles or their models change
         self.on_cache_lost: list[Callable[[Engine], None]] = []
+        self.dialect = dialect  # of an engine that doesn't reveal its own
         self._hung_after_s = hung_after_s
         self._by_serial: dict[int, Engine] = {}
         self._by_name: dict[str, Engine] = {}
@@ -47,7 +48,7 @@ class Fleet:
         while (serial := self._last_serial % 0xFFFF + 1) in self._by_serial:
             self._last_serial = serial
         self._last_serial = serial
-        engine = self._by_serial[serial] = self._by_name[spec.name] = Engine(spec, serial, self.feed)
+        engine = self._by_serial[serial] = self._by_name[spec.name] = Engine(spec, serial, self.feed, self.dialect)
         self.changed()
         return engine
 
@@ -66,6 +67,9 @@ class Fleet:
         self.ties.membership_changed()
 
     def cache_lost(self, engine: Engine) -> None:
+        engine.has_read_from.clear()
+        for other in self:
+            other.has_read_from.discard(engine.serial)
         for listener in self.on_cache_lost:
             listener(engine)
 

@@ -21,10 +21,11 @@ _FIRST_WINDOW = 2
 class Health:
     def __init__(self) -> None:
         self.status: Status = "suspect"
-        self.cause = "not probed yet"
+        self.cause = "has not been probed yet"
         self.hung = False
         self._was_up = False
         self._failed_probes = 0
+        self._probed_at = self._next_probe_due = float("-inf")
         self._failed_requests = 0
         self._penalty_s = _FIRST_PENALTY_S
         self._penalty_until = float("-inf")
@@ -39,6 +40,14 @@ class Health:
     def welcomes(self, open_requests: int, now: float) -> bool:
         return self.status == "up" and (now >= self._recovering_until or open_requests < self._window)
 
+    def responsive_until(self, now: float) -> float:
+        """Now, if its probes have come back on time. Otherwise it, or the router, may have been frozen since."""
+        return now if now <= self._next_probe_due else self._probed_at
+
+    def expect_probe(self, sent_at: float, next_due: float) -> None:
+        """A probe that was sent at `sent_at` has been answered."""
+        self._probed_at, self._next_probe_due = sent_at, next_due
+
     def probe_passed(self, now: float) -> None:
         self._failed_probes = 0
         if self.hung:
@@ -46,7 +55,7 @@ class Health:
         if now >= self._penalty_until:
             self._come_up(now)
         else:
-            self._become("suspect", "failing requests")
+            self._become("suspect", "is failing requests")
 
     def probe_failed(self, cause: str, *, answered: bool) -> None:
         """Silence alone may be a busy engine, so it never takes one out altogether."""
@@ -75,7 +84,7 @@ class Health:
         if self._failed_requests >= _STRIKES and self.status == "up":
             self._penalty_until = now + self._penalty_s
             self._penalty_s = min(2 * self._penalty_s, _LONGEST_PENALTY_S)
-            self._become("suspect", "failing requests")
+            self._become("suspect", "is failing requests")
 
     def refused(self, cause: str) -> None:
         self.hung = False

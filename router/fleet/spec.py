@@ -25,6 +25,10 @@ class EngineSpec:
         name = self.given_name or self.address.netloc + self.address.base_path
         return name if self.rank is None else f"{name}@{self.rank}"
 
+    @property
+    def rank_header(self) -> bytes:
+        return b"" if self.rank is None else b"x-data-parallel-rank: %d\r\n" % self.rank
+
 
 def parse_spec(text: str, role: Role) -> EngineSpec:
     """Reads `[NAME=]URL [BOOTSTRAP_PORT|none]`. Raises ValueError, naming the cause."""

@@ -1,0 +1,107 @@
+"""The one place where a request waits: a bounded queue before its prefill, most urgent first."""
+
+import asyncio
+import bisect
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from router.errors import RequestError
+from router.fleet.engine import Engine
+from router.handoff.request import Request
+from router.placement.demand import Usage
+from router.placement.placer import NoEngineError, Placement, Placer
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLimits:
+    max_active: int | None = None
+    size: int = 1024
+    timeout_s: float = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    request: Request
+    arrived_at: float
+    avoid: Collection[Engine] = ()
+    fallback: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    ticket: Ticket
+    deadline: float
+    turn: "asyncio.Future[Placement]"
+
+
+class Admission:
+    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+        self.limits = limits
+        self.active = 0
+        self._placer = placer
+        self._waiters: list[_Waiter] = []
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiters)
+
+    async def admit(self, ticket: Ticket) -> Placement:
+        """Returns a booked placement, which must be given to `leave`. Raises RequestError."""
+        now = time.monotonic()
+        if not self._waiters and (placement := self._place(ticket, now)) is not None:
+            return placement
+        waiter = _Waiter(ticket, now + self.limits.timeout_s, asyncio.get_running_loop().create_future())
+        bisect.insort(self._waiters, waiter, key=lambda w: (w.ticket.request.priority, w.ticket.arrived_at))
+        self.wake(now)
+        if len(self._waiters) > self.limits.size:
+            message = f"no engine has room, and the queue of {self.limits.size} is full"
+            self._waiters.pop().turn.set_exception(RequestError(429, "queue_full", message))
+        try:
+            return await waiter.turn
+        except asyncio.CancelledError:
+            if waiter.turn.cancelled():
+                self._waiters = [each for each in self._waiters if each is not waiter]
+            elif waiter.turn.exception() is None:
+                self.leave(waiter.turn.result(), None)
+            raise
+
+    def leave(self, placement: Placement, usage: Usage | None) -> None:
+        now = time.monotonic()
+        self._placer.finish(placement, now, usage)
+        self.active -= 1
+        self.wake(now)
+
+    def wake(self, now: float) -> None:
+        """Places those who now fit. Nobody overtakes a request that waits for the same engines."""
+        if not self._waiters:
+            return
+        blocked: set[object] = set()
+        for waiter in self._waiters:
+            if waiter.turn.done():
+                continue
+            request = waiter.ticket.request
+            kind = (request.demand.model, request.demand.splittable, request.home, waiter.ticket.fallback)
+            try:
+                if kind not in blocked and (placement := self._place(waiter.ticket, now)) is not None:
+                    waiter.turn.set_result(placement)
+                elif now >= waiter.deadline:
+                    raise RequestError(503, "queue_timeout", f"no engine had room in {self.limits.timeout_s:g} s")
+                else:
+                    blocked.add(kind)
+            except Exception as error:  # noqa: BLE001 - a user's policy may raise anything; it is the waiter's to see
+                waiter.turn.set_exception(error)
+        self._waiters = [waiter for waiter in self._waiters if not waiter.turn.done()]
+
+    def _place(self, ticket: Ticket, now: float) -> Placement | None:
+        if self.limits.max_active is not None and self.active >= self.limits.max_active:
+            return None
+        request = ticket.request
+        try:
+            placement = self._placer.place(
+                request.demand, now, avoid=ticket.avoid, fallback=ticket.fallback, only=request.home
+            )
+        except NoEngineError as error:
+            raise RequestError(503, "no_engine", str(error)) from None
+        self.active += placement is not None
+        return placement

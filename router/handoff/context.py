@@ -1,0 +1,34 @@
+"""What all requests share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from router.handoff.admission import Admission
+from router.handoff.dialects.base import Dialect
+from router.handoff.failure import RetryBudget
+from router.handoff.history import Observer
+from router.handoff.release import Releaser
+from router.placement.placer import Placer
+from router.transport.links import Links
+
+
+@dataclass(frozen=True, slots=True)
+class RequestLimits:
+    prefill_s: float
+    first_token_s: float
+    idle_s: float
+    total_s: float | None
+    lease_s: float  # for a prefill engine whose record doesn't say
+    retries: int
+
+
+@dataclass(slots=True)
+class Context:
+    placer: Placer
+    admission: Admission
+    links: Links
+    dialects: Mapping[str, Dialect]
+    releaser: Releaser
+    retry_budget: RetryBudget
+    observer: Observer
+    limits: RequestLimits

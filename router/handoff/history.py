@@ -1,0 +1,71 @@
+"""What happened to one request, for whoever keeps count. It holds no prompt text."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from router.fleet.engine import Engine
+from router.placement.demand import Demand, Usage
+from router.placement.placer import Placement
+
+Phase = Literal["connect", "prefill", "first_token", "stream"]
+Cause = Literal[
+    "refused",  # the connection
+    "stale",  # a pooled connection had just been closed
+    "reset",
+    "busy",  # 429 or 503
+    "error",  # another 5xx, or an error dressed as 200
+    "refusal",  # a 4xx on a prefill leg that ran beside the decode leg
+    "timeout",
+    "unresponsive",  # found hung, silent or restarted
+    "lease",
+    "no_handoff",
+    "cut",
+]
+Outcome = Literal[
+    "ok",
+    "client_error",  # a 4xx, the router's or an engine's
+    "rejected",  # no room, or no engine
+    "failed",  # before the first byte
+    "cut",  # after it
+    "hung_up",
+]
+Release = Literal["released", "left_to_engine", "left_to_lease"]
+
+
+@dataclass(slots=True, eq=False)
+class AttemptHistory:
+    """Times are on the monotonic clock. The legs' own are in the placement's bookings."""
+
+    placement: Placement
+    prefilled_at: float | None = None
+    prefill_usage: Usage | None = None
+    first_token_at: float | None = None  # of a stream
+    failure: tuple[Engine, Phase, Cause] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class History:
+    id: str  # the caller's X-Request-Id, if it sent a usable one
+    route: str
+    arrived_at: float
+    traceparent: bytes | None = None  # the client's, unless an observer replaces it; sent on both legs
+    demand: Demand | None = None  # None if the request was refused before it was understood
+    attempts: list[AttemptHistory] = field(default_factory=list)
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    status: int | None = None
+    error_code: str | None = None  # of an error that the router made
+    usage: Usage | None = None  # the answering leg's
+
+
+class Observer:
+    """Called on the event loop. Every request is ended exactly once, and begun only if it was understood."""
+
+    def began(self, history: History) -> None: ...
+
+    def placed(self, history: History, attempt: AttemptHistory) -> None: ...
+
+    def ended(self, history: History) -> None: ...
+
+    def unclaimed(self, source: Engine, release: Release) -> None:
+        """A prefill engine's blocks weren't seen to be read."""

@@ -1,0 +1,56 @@
+"""Whether a decode engine can still be trusted to read the right KV.
+
+A prefill engine frees unread blocks when their lease ends, and a later read doesn't fail: it answers 200 from another
+request's KV. So an answer counts only if, while the lease surely held, one of these showed that the KV was read:
+
+- the leg's first token, or its whole reply;
+- a record that had listed the request, and no longer has it waiting or receiving;
+- the answer to a canary that was queued behind it (for a leg that isn't streamed, on an engine with no feed).
+
+Once its scheduler has the request, a decode engine renews the lease between steps: every sixth of it, to two thirds.
+"""
+
+from engine_state.record import MAX_LISTED
+from router.fleet.reports import Report
+
+_TRUSTED_SHARE = 0.8
+_RENEWED_SHARE = 0.4  # two thirds, less the sixth since the last renewal, less a margin
+
+
+class Lease:
+    def __init__(self, duration_s: float, started_at: float) -> None:
+        self.duration_s = duration_s
+        self.started_at = started_at
+        self.safe_until = started_at + _TRUSTED_SHARE * duration_s
+        self.read = False
+        self._taken_in_at: float | None = None
+        self._steps: int | None = None
+        self._turns = 0
+
+    def is_lost(self, now: float) -> bool:
+        return not self.read and now >= self.safe_until
+
+    def may_have_ended(self, now: float) -> bool:
+        """Past even the margin, so the engine may hold, and have cached, blocks that it read too late."""
+        return not self.read and now >= self.safe_until + self.duration_s / 10
+
+    def confirm(self, now: float) -> None:
+        self.read = not self.is_lost(now)
+
+    def follow(self, request_id: str, report: Report) -> None:
+        """Takes the decode engine's record."""
+        state = report.state
+        if self.read or state.prefills is None or report.received_at >= self.safe_until:
+            return
+        phase = next((prefill.phase for prefill in state.prefills if request_id in prefill.id), None)
+        if self._taken_in_at is None:
+            if phase is None and not any(request_id in each for each in state.seen_requests or ()):
+                return
+            self._taken_in_at, self._steps = report.received_at, state.steps
+        if phase == "running" or (phase is None and len(state.prefills) < MAX_LISTED):
+            self.read = True
+        elif state.steps != self._steps and (state.dp_size or 1) == 1:
+            # The first renewal may be spent on the handshake, so only later ones count.
+            self._steps, self._turns = state.steps, self._turns + 1
+            if self._turns > 2 and report.sampled_at > self._taken_in_at + self.duration_s / 3:
+                self.safe_until = max(self.safe_until, report.sampled_at + _RENEWED_SHARE * self.duration_s)

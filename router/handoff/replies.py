@@ -1,0 +1,83 @@
+"""Reads the little that the router needs from an engine's replies and events: usage, errors and endings."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from router.handoff.routes import Route
+from router.placement.demand import Usage
+from router.transport.events import Event
+
+_ERROR = re.compile(rb'\s*\{\s*"(?:error"\s*:\s*[{"]|(?:object|type)"\s*:\s*"error")')
+_ERROR_CODE = re.compile(rb'"code"\s*:\s*([45]\d\d)\b')
+_CACHED_TOKENS = re.compile(rb'(_tokens_details"\s*:\s*\{[^{}]*?"cached_tokens"\s*:\s*)\d+')
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Answer(msgspec.Struct):
+    usage: _Usage | None = None
+    response: "_Answer | None" = None
+
+
+_decode_answer = msgspec.json.Decoder(_Answer).decode
+_UNKNOWN = Usage()
+
+
+def usage_of(body: bytes) -> Usage:
+    """From a whole reply or one event's data, in any route's form."""
+    try:
+        answer = _decode_answer(body)
+    except (ValueError, RecursionError):
+        return _UNKNOWN
+    usage = (answer.response or answer).usage
+    if usage is None:
+        return _UNKNOWN
+    details = usage.prompt_tokens_details or usage.input_tokens_details
+    prompt_tokens = usage.prompt_tokens
+    if usage.input_tokens is not None:  # /v1/messages counts cached tokens apart
+        prompt_tokens = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+        prompt_tokens += usage.cache_creation_input_tokens or 0
+    cached_tokens = details.cached_tokens if details else usage.cache_read_input_tokens
+    return Usage(_count(prompt_tokens), _count(cached_tokens), _count(usage.completion_tokens or usage.output_tokens))
+
+
+def usage_in(events: Sequence[Event]) -> Usage:
+    return next((usage_of(event.data) for event in reversed(events) if b'"usage"' in event.data), _UNKNOWN)
+
+
+def error_status(body: bytes, event_name: bytes = b"") -> int | None:
+    """The status that a failure dressed as 200 should have had, or None if it is no failure."""
+    if event_name not in (b"error", b"response.failed") and not _ERROR.match(body):
+        return None
+    code = _ERROR_CODE.search(body)
+    return int(code[1]) if code else 502
+
+
+def is_closing(event: Event, route: Route) -> bool:
+    return event.name in route.closing if route.closing else event.data == b"[DONE]"
+
+
+def with_cached_tokens(cached_tokens: int, data: bytes) -> bytes:
+    """A decode engine may count transferred tokens as cached. The prefill engine's figure is the true one."""
+    if b'"cached_tokens"' not in data:
+        return data
+    return _CACHED_TOKENS.sub(rb"\g<1>%d" % cached_tokens, data)
+
+
+def _count(value: int | None) -> int | None:
+    return value if value is not None and 0 <= value < 1 << 31 else None

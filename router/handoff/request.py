@@ -1,0 +1,44 @@
+"""A client's request, ready to be sent on."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from router.fleet.engine import Engine
+from router.handoff.routes import Route
+from router.placement.demand import Demand
+
+_encode = msgspec.json.Encoder().encode
+
+
+@dataclass(slots=True)
+class Request:
+    route: Route
+    fields: dict[str, msgspec.Raw]  # the body's top level; values stay the client's bytes
+    body: bytes  # the same, whole
+    headers: bytes  # the client's header lines that are passed on
+    demand: Demand
+    path: str
+    method: str = "POST"
+    priority: int = 0  # lower runs first
+    home: Engine | None = None  # the one engine that can serve it
+
+    def body_with(self, changes: Mapping[str, object], without: Iterable[str] = ()) -> bytes:
+        fields = {**self.fields, **changes}
+        for name in without:
+            fields.pop(name, None)
+        return _encode(fields)
+
+    def one_token_body(self, changes: Mapping[str, object], without: Iterable[str] = ()) -> bytes:
+        """The body of a prefill leg whose token is thrown away. vLLM refuses what this removes."""
+        first, *others = self.route.length_fields
+        limits: dict[str, object] = {name: 1 for name in others if name in self.fields}
+        limits |= {first: 1, "stream": False}
+        if first == "max_output_tokens":
+            limits["store"] = False
+        return self.body_with({**limits, **changes}, ("stream_options", "min_tokens", *without))
+
+    def set(self, name: str, value: object) -> None:
+        self.fields[name] = msgspec.Raw(_encode(value))
+        self.body = _encode(self.fields)

@@ -1,0 +1,41 @@
+"""The routes that are forwarded to engines. No other path ever reaches one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    path: str
+    work: Literal["generate", "prefill", "none"]  # only "generate" can be handed over
+    length_fields: tuple[str, ...] = ()  # what limits the output; the first is the one that always exists
+    preamble: frozenset[bytes] = frozenset()  # events that are sent before the engine has made a token
+    closing: frozenset[bytes] = frozenset()  # events that end a whole answer; if none, `data: [DONE]` does
+
+
+CHAT = Route("/v1/chat/completions", "generate", ("max_tokens", "max_completion_tokens"))
+COMPLETIONS = Route("/v1/completions", "generate", ("max_tokens",))
+MESSAGES = Route("/v1/messages", "generate", ("max_tokens",), frozenset({b"ping"}), frozenset({b"message_stop"}))
+RESPONSES = Route(
+    "/v1/responses",
+    "generate",
+    ("max_output_tokens",),
+    frozenset({b"response.created", b"response.queued", b"response.in_progress"}),
+    frozenset({b"response.completed", b"response.incomplete", b"response.failed"}),
+)
+STORED_RESPONSE = Route("/v1/responses/{id}", "none", closing=RESPONSES.closing)
+
+_POOLING = ("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/classify", "/pooling")
+_TOKENIZING = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+
+ROUTES = {
+    route.path: route
+    for route in (
+        CHAT,
+        COMPLETIONS,
+        MESSAGES,
+        RESPONSES,
+        *[Route(path, "prefill") for path in _POOLING],
+        *[Route(path, "none") for path in _TOKENIZING],
+    )
+}

@@ -1,0 +1,90 @@
+"""One keep-alive HTTP/1.1 connection to an engine, over httptools."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from router.transport.reply import Headers, Reply, TransportError
+
+_MAX_HEAD_BYTES = 256 << 10
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
+        self.idle_since = 0.0
+        self._on_idle = on_idle
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # the parser calls this for every event, and runs no Python for it
+        self._parser = httptools.HttpResponseParser(self)
+        self._reply: Reply | None = None
+        self._headers: Headers = []
+        self._head_bytes = 0
+        self._complete = False
+        self._reusable = False
+
+    def send(self, head: bytes, body: bytes) -> Reply:
+        self._reply, self._head_bytes = Reply(self.transport), 0
+        self.transport.writelines((head, body))
+        return self._reply
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        reply = self._reply
+        if reply is None:
+            self.transport.abort()
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            reply.abort(TransportError("reset", "its reply is not valid HTTP"))
+            return
+        if chunks := self._chunks:
+            body = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+            chunks.clear()
+            reply.on_data(body)
+        elif not reply.status:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                reply.abort(TransportError("reset", "its reply's headers are too large"))
+        if self._complete:
+            self._finish(reply)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        reply, self._reply = self._reply, None
+        del self._parser  # it refers back to this object
+        if reply is None:
+            return
+        framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in reply.headers)
+        if reply.status and not framed and exc is None:
+            reply.end()
+        elif self.idle_since and not (reply.status or self._head_bytes):
+            reply.end(TransportError("stale", "it closed the connection without a reply"))
+        else:
+            reply.end(TransportError("reset", "it closed the connection before its reply was complete"))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        status, headers, self._headers = self._parser.get_status_code(), self._headers, []
+        if self._reply is not None and status >= 200 and not self._complete:
+            self._reply.start(status, headers)
+
+    def on_message_complete(self) -> None:
+        if self._reply is not None and self._reply.status:
+            self._complete, self._reusable = True, self._parser.should_keep_alive()
+
+    def _finish(self, reply: Reply) -> None:
+        self._reply, self._complete, self._headers = None, False, []
+        reply.end()
+        if self._reusable and not self.transport.is_closing() and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()
+            self._on_idle(self)
+        else:
+            self.transport.abort()

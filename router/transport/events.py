@@ -1,0 +1,56 @@
+"""Cuts a server-sent event stream at event boundaries, without reading it line by line."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+MAX_EVENT_BYTES = 64 << 20
+
+_BOUNDARY = re.compile(rb"\n\r?\n")
+
+
+class EventTooLargeError(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    name: bytes
+    data: bytes
+
+
+class EventScanner:
+    def __init__(self) -> None:
+        self.tail = bytearray()  # the start of an event whose end is still to come
+
+    def feed(self, data: bytes) -> bytes:
+        """The bytes that complete events; often all of them, sometimes none."""
+        tail = self.tail
+        if not tail and data.endswith(b"\n\n"):
+            return data
+        start = max(len(tail) - 2, 0)
+        tail += data
+        end = max(_end_of(tail, b"\n\n", start), _end_of(tail, b"\n\r\n", start))
+        whole = bytes(tail[:end])
+        del tail[:end]
+        if len(tail) > MAX_EVENT_BYTES:
+            raise EventTooLargeError(f"an event is larger than {MAX_EVENT_BYTES >> 20} MiB")
+        return whole
+
+
+def events_in(block: bytes) -> Iterator[Event]:
+    """The events that carry data. Comments, which engines send to keep a connection alive, are passed over."""
+    for text in _BOUNDARY.split(block):
+        name, data = b"", []
+        for line in text.split(b"\n"):
+            if line.startswith(b"data:"):
+                data.append(line[5:].strip())
+            elif line.startswith(b"event:"):
+                name = line[6:].strip()
+        if data:
+            yield Event(name, b"\n".join(data))
+
+
+def _end_of(data: bytearray, boundary: bytes, start: int) -> int:
+    found = data.rfind(boundary, start)
+    return found + len(boundary) if found >= 0 else 0

@@ -1,0 +1,100 @@
+"""Pools of connections, one for each engine address."""
+
+import asyncio
+import errno
+import ssl
+import time
+from collections import deque
+
+from router.fleet.address import Address
+from router.transport.connection import Connection
+from router.transport.reply import Reply, TransportError
+
+_IDLE_S = 4.0  # vLLM and SGLang close an idle connection after 5 s
+_MAX_IDLE = 256
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Links:
+    def __init__(self, *, connect_timeout_s: float, tls: ssl.SSLContext | None = None, key: str | None = None) -> None:
+        self._connect_timeout_s = connect_timeout_s
+        self._tls = tls
+        self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
+        self._idle: dict[Address, deque[Connection]] = {}
+
+    async def send(self, address: Address, method: str, path: str, headers: bytes = b"", body: bytes = b"") -> Reply:
+        """Returns once the request is on its way. `headers` are whole lines. Raises TransportError."""
+        connection = self._reuse(address) or await self._connect(address)
+        head = b"%b%bcontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n" % (
+            f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.netloc}\r\n".encode(),
+            self._authorization,
+            len(body),
+            headers,
+        )
+        return connection.send(head, body)
+
+    async def fetch(
+        self, address: Address, method: str, path: str, headers: bytes = b"", body: bytes = b"", *, timeout_s: float
+    ) -> Reply:
+        """A whole reply, for calls off the request path. Raises TransportError, of kind "timeout" if it is late."""
+        reply = await self.send(address, method, path, headers, body)
+        late = TransportError("timeout", f"no reply to {path} in {timeout_s:g} s")
+        timer = asyncio.get_running_loop().call_later(timeout_s, reply.abort, late)
+        try:
+            await reply.whole()
+        finally:
+            timer.cancel()
+            reply.abort()
+        return reply
+
+    def close_idle(self, address: Address | None = None, *, older_than_s: float = _IDLE_S) -> None:
+        oldest = time.monotonic() - older_than_s
+        for each in list(self._idle) if address is None else [address]:
+            idle = self._idle.get(each, deque())
+            while idle and idle[0].idle_since <= oldest:
+                idle.popleft().transport.close()
+            if not idle:
+                self._idle.pop(each, None)
+
+    def _reuse(self, address: Address) -> Connection | None:
+        idle = self._idle.get(address)
+        while idle:
+            connection = idle.pop()
+            if not connection.transport.is_closing() and time.monotonic() - connection.idle_since < _IDLE_S:
+                return connection
+            connection.transport.close()
+        return None
+
+    def _keep(self, address: Address, connection: Connection) -> None:
+        connection.idle_since = time.monotonic()
+        idle = self._idle.get(address) or self._idle.setdefault(address, deque())
+        idle.append(connection)
+        if len(idle) > _MAX_IDLE:
+            idle.popleft().transport.close()
+
+    async def _connect(self, address: Address) -> Connection:
+        if address.scheme == "https" and self._tls is None:
+            self._tls = await asyncio.to_thread(ssl.create_default_context)
+        connection = Connection(lambda idle: self._keep(address, idle))
+        connecting = asyncio.ensure_future(
+            asyncio.get_running_loop().create_connection(
+                lambda: connection, address.host, address.port, ssl=self._tls if address.scheme == "https" else None
+            )
+        )
+        try:
+            # Not wait_for, which before Python 3.12 can swallow the caller's cancellation.
+            await asyncio.wait([connecting], timeout=self._connect_timeout_s)
+        except asyncio.CancelledError:
+            if not connecting.cancel() and connecting.exception() is None:
+                connection.transport.close()
+            raise
+        if connecting.cancel():
+            raise TransportError("timeout", f"no connection in {self._connect_timeout_s:g} s")
+        if (error := connecting.exception()) is not None:
+            if isinstance(error, OSError) and error.errno in _OUT_OF_SOCKETS:
+                self.close_idle(older_than_s=0)
+                raise TransportError("local", f"the router is out of sockets: {error}")
+            raise TransportError("refused", f"can't connect: {error}")
+        if connection.transport.is_closing():
+            raise TransportError("refused", "it closed the connection at once")
+        return connection

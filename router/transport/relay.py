@@ -1,0 +1,85 @@
+"""Passes an engine's event stream to the client, whole events only, so that an error event can always follow."""
+
+from collections.abc import Callable
+
+from router.fleet.booking import Booking
+from router.transport.client import Client
+from router.transport.events import Event, EventScanner, EventTooLargeError, events_in
+from router.transport.reply import MAX_REPLY_BYTES, Headers, Reply, TransportError
+
+
+class Relay:
+    def __init__(self, reply: Reply, booking: Booking) -> None:
+        self.reply = reply
+        self.paused = False  # the client isn't keeping up
+        self.edit: Callable[[bytes], bytes] | None = None
+        self._booking = booking
+        self._scanner = EventScanner()
+        self._held = bytearray()
+        self._before_last = self._last = b""
+        self._write: Callable[[bytes], None] = self._held.extend
+
+    async def first_event(self, preamble: frozenset[bytes]) -> Event:
+        """Holds the stream until an event that isn't named in `preamble`. Raises the reply's error."""
+        reply = self.reply
+        while True:
+            block = self._scan(reply.take())
+            self._held += block
+            for event in events_in(block):
+                if event.name not in preamble:
+                    return event
+            if len(self._held) > MAX_REPLY_BYTES:
+                reply.abort()
+            if reply.ended:
+                raise reply.error or TransportError("reset", "its stream ended before the first token")
+            await reply.changed()
+
+    async def run(self, client: Client, headers: Headers) -> None:
+        """Returns when the engine's reply has ended, well or not. The client's stream is left open."""
+        reply = self.reply
+        await client.open_stream(headers, self._on_pressure)
+        self._write = client.write
+        held, self._held = bytes(self._held), bytearray()
+        self._forward(held + self._scan(reply.take()))
+        if not reply.ended:
+            reply.on_data = self._on_data
+            await reply.changed()
+
+    def last_events(self) -> list[Event]:
+        """The closing events that were forwarded."""
+        block = self._before_last + self._last
+        return list(events_in(block[_start_of_last_events(block) :]))
+
+    def unfinished_event(self) -> bytes:
+        return bytes(self._scanner.tail)
+
+    def _on_data(self, data: bytes) -> None:
+        if block := self._scan(data):
+            self._forward(block)
+
+    def _scan(self, data: bytes) -> bytes:
+        try:
+            return self._scanner.feed(data)
+        except EventTooLargeError as error:
+            self.reply.abort(TransportError("reset", str(error)))
+            return b""
+
+    def _forward(self, block: bytes) -> None:
+        self._booking.generated += block.count(b"\n\n") or 1
+        self._before_last, self._last = self._last, block
+        self._write(block if self.edit is None else self.edit(block))
+
+    def _on_pressure(self, high: bool) -> None:
+        self.paused = high
+        if high:
+            self.reply.pause()
+        else:
+            self.reply.resume()
+
+
+def _start_of_last_events(block: bytes) -> int:
+    """Spares parsing a whole burst: a stream's ending is in its last three events."""
+    start = len(block) - 2
+    for _ in range(3):
+        start = block.rfind(b"\n\n", 0, max(start, 0))
+    return max(start, 0)

@@ -1,0 +1,117 @@
+"""An engine's reply as it arrives: kept whole, or handed on piece by piece."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal
+
+MAX_REPLY_BYTES = 256 << 20
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class TransportError(Exception):
+    """
+    refused  no connection was made, so nothing was sent
+    timeout  the same, for lack of an answer
+    local    the same, because the router is out of sockets or ports
+    stale    a pooled connection closed before any reply, most likely at the engine's keep-alive limit
+    reset    the connection broke
+    """
+
+    def __init__(self, kind: Literal["refused", "timeout", "local", "stale", "reset"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Reply:
+    def __init__(self, transport: asyncio.Transport | None) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.is_stream = False
+        self.ended = False
+        self.error: Exception | None = None
+        self.on_data: Callable[[bytes], None] = self._keep
+        self._transport = transport
+        self._parts: list[bytes] = []
+        self._kept_bytes = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    @classmethod
+    def of(cls, status: int, content_type: bytes, body: bytes) -> "Reply":
+        """A reply that has already arrived."""
+        reply = cls(None)
+        reply.start(status, [(b"content-type", content_type)])
+        reply.on_data(body)
+        reply.end()
+        return reply
+
+    @property
+    def body(self) -> bytes:
+        """What has been kept so far."""
+        if len(self._parts) != 1:
+            self._parts = [b"".join(self._parts)]
+        return self._parts[0]
+
+    @body.setter
+    def body(self, body: bytes) -> None:
+        self._parts = [body]
+
+    def take(self) -> bytes:
+        body, self._parts, self._kept_bytes = self.body, [], 0
+        return body
+
+    async def changed(self) -> None:
+        """Waits for the end, or for more of an event stream that is still being kept."""
+        if not self.ended:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+
+    async def whole(self) -> bytes:
+        while not self.ended:
+            await self.changed()
+        if self.error is not None:
+            raise self.error
+        return self.body
+
+    def abort(self, error: Exception | None = None) -> None:
+        """Closes the connection, which is how an engine is told to stop."""
+        if not self.ended:
+            if self._transport is not None:
+                self._transport.abort()
+            self.end(error or TransportError("reset", "closed by the router"))
+
+    def pause(self) -> None:
+        if self._transport is not None:
+            self._transport.pause_reading()
+
+    def resume(self) -> None:
+        if self._transport is not None:
+            self._transport.resume_reading()
+
+    def start(self, status: int, headers: Headers) -> None:
+        self.status, self.headers = status, headers
+        self.is_stream = status == 200 and any(
+            name == b"content-type" and value.startswith(b"text/event-stream") for name, value in headers
+        )
+
+    def end(self, error: Exception | None = None) -> None:
+        if not self.ended:
+            self.ended, self.error, self._transport = True, error, None
+            self.on_data = _ignore  # also ends a reference cycle, so that the body is freed at once
+            self._wake()
+
+    def _keep(self, data: bytes) -> None:
+        self._parts.append(data)
+        self._kept_bytes += len(data)
+        if self._kept_bytes > MAX_REPLY_BYTES:
+            self.abort(TransportError("reset", f"its reply is larger than {MAX_REPLY_BYTES >> 20} MiB"))
+        elif self.is_stream:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def _ignore(data: bytes) -> None:
+    pass

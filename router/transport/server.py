@@ -1,0 +1,104 @@
+"""uvicorn's HTTP protocol, with limits of its own and a way for a stream to reach the socket without waking a task.
+
+This leans on uvicorn's internals, which tests/transport/test_server.py pins.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from router.errors import RequestError
+
+CONNECTION = "pd_router.connection"  # its key in an ASGI scope's extensions
+MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 200
+_LONGEST_UNREAD_S = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionLimits:
+    max_connections: int
+    head_timeout_s: float
+
+
+class ClientConnection(HttpToolsProtocol):
+    def __init__(self, *args: Any, limits: ConnectionLimits, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.on_hang_up: Callable[[], None] | None = None
+        self.on_pressure: Callable[[bool], None] | None = None
+        self._limits = limits
+        self._head_since: float | None = time.monotonic()
+        self._head_bytes = 0
+        self._unread_since: float | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        if len(self.connections) > self._limits.max_connections:
+            message = f"the router has its most connections, {self._limits.max_connections}"
+            self._refuse(RequestError(503, "too_many_connections", message))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.on_hang_up is not None:
+            self.on_hang_up()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_since is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self._refuse(_head_too_large())
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["extensions"] = {CONNECTION: {"connection": self}}
+        self._head_since, self._head_bytes = time.monotonic(), 0
+
+    def on_headers_complete(self) -> None:
+        self._head_since = None
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unread_since = time.monotonic()
+        if self.on_pressure is not None:
+            self.on_pressure(True)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unread_since = None
+        if self.on_pressure is not None:
+            self.on_pressure(False)
+
+    def check(self, now: float) -> None:
+        """Call now and then, to drop a client that has stopped sending or reading."""
+        if self._head_since is not None and now - self._head_since > self._limits.head_timeout_s:
+            message = f"the request's headers took over {self._limits.head_timeout_s:g} s to arrive"
+            self._refuse(RequestError(408, "upload_timeout", message))
+        elif self._unread_since is not None and now - self._unread_since > _LONGEST_UNREAD_S:
+            self.transport.abort()
+
+    def _refuse(self, error: RequestError) -> None:
+        self._head_since = None
+        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
+            body = error.body()
+            head = (
+                b"content-type: application/json\r\ncontent-length: %d\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
+            )
+            self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+        self.transport.close()
+
+
+def check_head(headers: list[tuple[bytes, bytes]]) -> None:
+    """For a head that arrived in one piece, which the connection doesn't measure."""
+    if len(headers) > MAX_HEADERS or sum([len(name) + len(value) for name, value in headers]) > MAX_HEAD_BYTES:
+        raise _head_too_large()
+
+
+def _head_too_large() -> RequestError:
+    message = f"the limit is {MAX_HEADERS} headers and {MAX_HEAD_BYTES >> 10} KiB in all"
+    return RequestError(431, "headers_too_large", message)
