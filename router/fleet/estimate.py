@@ -11,6 +11,7 @@ def shadow_load(ledger: Ledger, capacity_tokens: int | None, now: float) -> Load
     waiting = len(ledger.awaiting_token)
     held_tokens = ledger.prompt_tokens + ledger.generated_tokens
     load = Load("ledger", len(ledger.open) - waiting, waiting, ongoing_tokens=held_tokens - ledger.prefill_leg_tokens)
+    load.at, load.streams = now, len(ledger.open) - ledger.prefill_legs
     if capacity_tokens:
         load.kv_used_frac = held_tokens / capacity_tokens
     _add_own_prefills(load, ledger, {}, now)
@@ -25,6 +26,7 @@ def reported_load(report: Report, ledger: Ledger, speed: Speed, capacity_tokens:
     running = state.num_running + started - len(gone)
     waiting = state.num_waiting + len(coming) - started + min(running, 0)
     load = Load(report.source, max(running, 0), max(waiting, 0), state.gpu_kv_used_frac, age_s=now - report.received_at)
+    load.at, load.streams = now, max(load.requests - ledger.prefill_legs, 0)
 
     # A finished prefill leg keeps its blocks until the decode engine has read them.
     change = sum([b.held_tokens for b in coming if b.leg != "prefill"])
@@ -59,6 +61,7 @@ def _add_prefills(load: Load, state: EngineState, ledger: Ledger, speed: Speed, 
             load.pending_prefill_tokens += remaining
             load.prefill_backlog_s += speed.prefill_s(prefill.prompt_tokens, remaining)
             largest = max(largest, remaining if prefill.phase == "running" else 0)
+    load.foreign_prefill_tokens = load.pending_prefill_tokens
     load.max_prefill_remaining = largest if state.max_prefill_remaining <= largest_done else state.max_prefill_remaining
     _add_own_prefills(load, ledger, own_remaining, now)
 

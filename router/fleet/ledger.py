@@ -8,6 +8,7 @@ takes requests in only between steps, so a heartbeat acknowledges nothing.
 
 from engine_state.record import MAX_LISTED
 from router.fleet.booking import Booking, booking_id
+from router.fleet.pace import Pace
 from router.fleet.reports import Report
 
 # A record is older than it looks by the feed's delay, which the router can't measure. Where the record lists every
@@ -24,7 +25,10 @@ class Ledger:
         self.unacknowledged: dict[str, Booking] = {}
         self.ended: dict[str, Booking] = {}  # until a record shows them finished
         self.prompt_tokens = 0
+        self.prefill_legs = 0
         self.prefill_leg_tokens = 0
+        self.prefill_pace = Pace()
+        self.prefilled_s = 0.0  # all the prefill time that was ever booked
         self.generated_tokens = 0  # as of the last tick
         self.last_token_at = float("-inf")
         self.last_prefill_at = float("-inf")  # when the prefill now at the head of the queue could start
@@ -32,6 +36,9 @@ class Ledger:
     def book(self, booking: Booking) -> None:
         self.open[booking.id] = self.awaiting_token[booking.id] = self.unacknowledged[booking.id] = booking
         self._count(booking, +1)
+        if booking.uncached_tokens:
+            self.prefilled_s += booking.prefill_s
+            self.prefill_pace.add(booking.prefill_s, booking.booked_at)
 
     def first_token(self, booking: Booking, now: float) -> None:
         self.last_token_at = now
@@ -107,6 +114,7 @@ class Ledger:
     def _count(self, booking: Booking, sign: int) -> None:
         self.prompt_tokens += sign * booking.prompt_tokens
         if booking.leg == "prefill":
+            self.prefill_legs += sign
             self.prefill_leg_tokens += sign * booking.prompt_tokens
 
 

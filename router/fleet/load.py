@@ -17,6 +17,9 @@ class Load:
     prefill_backlog_s: float = 0.0
     ongoing_tokens: int = 0  # the contexts of the requests that are, or will be, decoding here
     age_s: float | None = None  # of the record behind it
+    at: float = 0.0
+    streams: int = 0  # requests that are, or will be, decoding here
+    foreign_prefill_tokens: int = 0  # the pending tokens that no booking explains
 
     @property
     def requests(self) -> int:

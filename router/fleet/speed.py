@@ -1,16 +1,108 @@
-"""How fast an engine is thought to be."""
+"""How fast an engine is, learned from its traffic.
 
-from dataclasses import dataclass
+Each duration is a sum of terms, given in seconds at a starting guess. The engines of one model share a fit of the
+terms' weights, and each engine has a factor of its own that is pulled toward 1.
+"""
+
+from dataclasses import dataclass, field
+
+Terms = tuple[float, float, float]
+
+_MEMORY_SAMPLES = 300
+_OWN_MEMORY_SAMPLES = 40
+_PULL_SAMPLES = 10  # an engine needs this many of its own to be half believed
+_FADE_SAMPLES = 3000  # of the others', after which an engine that gets no traffic is given another chance
+_WORST_RATIO = 4.0
 
 
-@dataclass(slots=True)
+def prefill_terms(prompt_tokens: float, uncached_tokens: float) -> Terms:
+    """Overhead, work for each token, and attention over the context."""
+    linear_s = uncached_tokens / 15_000
+    return 0.03, linear_s, linear_s * max(prompt_tokens - uncached_tokens / 2, 0.0) / 16_000
+
+
+def step_terms(streams: float, context_tokens: float) -> Terms:
+    """Reading the weights, work for each stream, and reading their KV."""
+    return 0.01, streams * 2.5e-4, context_tokens * 4e-8
+
+
+def handoff_terms(missing_tokens: float) -> Terms:
+    """Overhead with the first decode step, and the transfer."""
+    return 0.03, missing_tokens / 100_000, 0.0
+
+
+class Fit:
+    """Least squares that forgets. Weights stay positive, and near each other until samples tell them apart."""
+
+    def __init__(self) -> None:
+        self.weights = [1.0, 1.0, 1.0]
+        self.samples = 0
+        self.mean_s = 0.0
+        self._mean_guess_s = 0.0
+        self._rows = [[0.0] * 4 for _ in range(3)]  # the normal equations, as running means
+
+    def seconds(self, terms: Terms) -> float:
+        weights = self.weights
+        return weights[0] * terms[0] + weights[1] * terms[1] + weights[2] * terms[2]
+
+    def learn(self, terms: Terms, seconds: float) -> None:
+        if self.samples:
+            seconds = min(seconds, _WORST_RATIO * self.seconds(terms))
+        self.samples += 1
+        share = max(2 / (self.samples + 1), 1 / _MEMORY_SAMPLES)
+        guess_s, weights = sum(terms), self.weights
+        self.mean_s += share * (max(seconds, 1e-6) - self.mean_s)
+        self._mean_guess_s += share * (guess_s - self._mean_guess_s)
+        scale, pull = self.mean_s / self._mean_guess_s, share * self._mean_guess_s / 4
+        if self.samples == 1:
+            weights[:] = scale, scale, scale
+        for i, row in enumerate(self._rows):
+            part = terms[i] / guess_s
+            for j, value in enumerate((*terms, seconds)):
+                row[j] += share * (part * value - row[j])
+            unexplained = row[3] - row[0] * weights[0] - row[1] * weights[1] - row[2] * weights[2]
+            step = (unexplained + pull * (scale - weights[i])) / (row[i] + pull)
+            weights[i] = max(weights[i] + step, scale / 20)
+
+
+class Rate:
+    """One engine's share of a fit."""
+
+    def __init__(self, fit: Fit) -> None:
+        self.fit = fit
+        self._excess_s = self._expected_s = self._bias = 0.0
+        self._learned_at_sample = 0
+
+    def seconds(self, terms: Terms) -> float:
+        fit = self.fit
+        return fit.seconds(terms) * (1 + self._bias / (1 + (fit.samples - self._learned_at_sample) / _FADE_SAMPLES))
+
+    def learn(self, terms: Terms, seconds: float) -> None:
+        self.fit.learn(terms, seconds)
+        expected_s, keep = self.fit.seconds(terms), 1 - 1 / _OWN_MEMORY_SAMPLES
+        self._excess_s = keep * self._excess_s + min(seconds, _WORST_RATIO * expected_s) - expected_s
+        self._expected_s = keep * self._expected_s + expected_s
+        self._bias = self._excess_s / (self._expected_s + _PULL_SAMPLES * max(self.fit.mean_s, expected_s))
+        self._learned_at_sample = self.fit.samples
+
+
+@dataclass(frozen=True, slots=True)
+class Fits:
+    prefill: Fit = field(default_factory=Fit)
+    step: Fit = field(default_factory=Fit)
+    handoff: Fit = field(default_factory=Fit)
+
+
 class Speed:
-    """Starting values, which traffic corrects."""
-
-    base_s: float = 0.03
-    tokens_per_s: float = 15_000.0
-    attention_tokens: float = 16_000.0  # the context at which attention costs as much as the rest
+    def __init__(self, fits: Fits | None = None) -> None:
+        self.fits = fits or Fits()
+        self.prefill, self.step, self.handoff = Rate(self.fits.prefill), Rate(self.fits.step), Rate(self.fits.handoff)
 
     def prefill_s(self, prompt_tokens: int, uncached_tokens: int) -> float:
-        context = max(prompt_tokens - uncached_tokens / 2, 0.0)
-        return self.base_s + uncached_tokens * (1 + context / self.attention_tokens) / self.tokens_per_s
+        return self.prefill.seconds(prefill_terms(prompt_tokens, uncached_tokens))
+
+    def step_s(self, streams: float, context_tokens: float) -> float:
+        return self.step.seconds(step_terms(streams, context_tokens))
+
+    def handoff_s(self, missing_tokens: int) -> float:
+        return self.handoff.seconds(handoff_terms(missing_tokens))

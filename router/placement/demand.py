@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from xxhash import xxh3_64_intdigest
+
+MAX_BLOCKS = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
@@ -22,6 +26,14 @@ class Demand:
     streamed: bool = True
     splittable: bool = True  # one hand-off can serve it
     text_bytes: int = 0  # what the estimate was made from; 0 if the prompt's true size can teach nothing
+    token_ids: Sequence[int] | None = None  # for an exact index
+    expected_output_tokens: float = 256.0  # set by the placer, from the answers so far
+    peer_session_key: int = 0
+
+    @property
+    def session_key(self) -> int:
+        """The same in every router; 0 without a session."""
+        return xxh3_64_intdigest(self.session.encode(errors="replace")) if self.session else self.peer_session_key
 
 
 @dataclass(frozen=True, slots=True)

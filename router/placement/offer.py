@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from router.fleet.booking import Leg
@@ -18,6 +18,8 @@ class Rules:
     kv_wall_frac: float = 0.90
     max_local_prefill_tokens: int = 4096  # on an engine that is dedicated to decoding
     engines_serve_alone: bool = True  # False for connectors whose workers refuse a request with no hand-off
+    prefix_reuse: Mapping[str, str] = field(default_factory=dict)  # model or "*": block, prompt_end or interval:N
+    seed: int | None = None  # for repeatable runs
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +31,9 @@ class Candidate:
     stalled: bool  # in, or about to start, a large prefill
     full: bool  # at the KV wall
     terms: dict[Leg, Mapping[str, float]] | None = None
+    cold_tokens: int = 0  # those of the cached tokens that are in host memory, on disk or in a shared store
+    reload_s: float = 0.0
+    home: bool = False  # the session's last request ran here
 
     def explain(self, leg: Leg, terms: Mapping[str, float]) -> None:
         """Notes what the policy made of this engine for that leg, for the decision log."""
@@ -59,6 +64,8 @@ class Plan:
 class Policy(ABC):
     """Implement `pick`. Override `plan` too, to choose both engines at once."""
 
+    shortlisted = False  # True if, of a large pool, it needs to see only those with a cached prefix and a few others
+
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
 
@@ -82,3 +89,8 @@ class Policy(ABC):
 def targets(offer: Offer) -> Sequence[Candidate]:
     """The decode candidates that some other engine can prefill for."""
     return [c for c in offer.decode if c is not offer.prefill[0]] if len(offer.prefill) == 1 else offer.decode
+
+
+def clear(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """Those that are neither stalled nor full; all of them, if there is no such engine."""
+    return [c for c in candidates if not (c.stalled or c.full)] or candidates

@@ -9,23 +9,22 @@ from dataclasses import dataclass, replace
 from router.fleet.booking import Booking, Leg
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
-from router.fleet.load import Load
 from router.placement.demand import Demand, Usage
+from router.placement.learning import Assignment as Assignment
+from router.placement.learning import Learner
 from router.placement.offer import Candidate, Offer, Plan, Policy, Rules
+from router.placement.peers import Booked, Cached, Ended, Note, Peers, Started
 from router.placement.pools import Pools, can_split, usable
-from router.placement.prefix_index import PrefixIndex
+from router.placement.prefix_index import ExactIndex, PrefixIndex
+from router.placement.room import fallbacks, is_short, keep_those_with_room
+from router.placement.survey import Survey
+from router.placement.tiers import Hit
 
 _MAX_MODELS = 1024
 
 
 class NoEngineError(Exception):
     """No engine that is alive can serve the request."""
-
-
-@dataclass(slots=True, eq=False)
-class Assignment:
-    engine: Engine
-    booking: Booking
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +43,13 @@ class Placer:
         self.policy = policy
         self.rules = rules
         self.index = PrefixIndex() if index is None else index
+        self.index.prefix_reuse = rules.prefix_reuse
+        self.exact: ExactIndex | None = None
         self.before_booking: Callable[[Offer, Plan], None] | None = None
+        self.on_note: Callable[[Note], None] | None = None  # for other routers, which pass it to `peers.apply`
+        self._survey = Survey(fleet, rules, self.index)
+        self.peers = Peers(fleet, self._survey.remember)
+        self._learner = Learner(self.index)
         self._pools: dict[str | None, Pools] = {}
         self._pools_version = -1
         fleet.on_cache_lost.append(lambda engine: self.index.forget(engine))
@@ -52,8 +57,10 @@ class Placer:
     def pools(self, model: str | None) -> Pools:
         if self._pools_version != self.fleet.version or len(self._pools) > _MAX_MODELS:
             self._pools, self._pools_version = {}, self.fleet.version
+            for engine in self.fleet:
+                self._learner.enrol(engine)
         if model not in self._pools:
-            self._pools[model] = Pools.of(self.fleet, model, self.rules)
+            self._pools[model] = Pools.of([engine for engine in self.fleet if engine.serves(model)], self.rules)
         return self._pools[model]
 
     def place(
@@ -69,20 +76,14 @@ class Placer:
 
         `fallback` asks for a plan with no hand-off, after one failed. `only` is for a request whose state is there.
         """
+        self.peers.expire(now)
+        demand.expected_output_tokens = self._learner.expected_output_tokens(demand)
         pools = self.pools(demand.model) if only is None else Pools((), (), [only], [only])
-        prefill, decode = usable(pools.prefill, avoid, now), usable(pools.decode, avoid, now)
-        if demand.splittable and not fallback and can_split(prefill, decode):
-            offer = self._offer(demand, now, prefill, decode, usable(pools.local, avoid, now))
-            offer.local = [c for c in offer.local if c.engine.role != "decode" or self._is_short(demand, c)]
-        else:
-            offer = self._offer(demand, now, (), (), usable(pools.alone, avoid, now))
-            if not offer.local:
-                raise NoEngineError("no engine that can serve this request is up")
-            if demand.splittable and (pools.prefill or pools.decode):
-                offer.local = self._fallbacks(offer, prefill_is_up=bool(prefill))
-                fallback = fallback or any(c.engine.role == "decode" for c in offer.local)
-        if not self._keep_those_with_room(offer):
-            return None
+        offer = None if fallback else self._short_offer(pools, demand, now, avoid)
+        if offer is None:
+            offer, fallback = self._full_offer(pools, demand, now, avoid, fallback)
+            if not keep_those_with_room(offer):
+                return None
         plan = self.policy.plan(offer)
         if self.before_booking is not None:
             self.before_booking(offer, plan)
@@ -96,99 +97,139 @@ class Placer:
 
     def prefilled(self, placement: Placement, now: float, usage: Usage, *, avoid: Collection[Engine] = ()) -> None:
         """The prefill leg has answered. If the decode leg isn't sent yet, its target may change."""
-        assert placement.prefill is not None
-        source, demand = placement.prefill.engine, placement.offer.demand
-        source.ledger.first_token(placement.prefill.booking, now)
-        source.ledger.release(placement.prefill.booking, now)
-        planned = placement.decode
+        source, planned, demand = placement.prefill, placement.decode, placement.offer.demand
+        assert source is not None
+        self._learner.prefilled(source, now, usage)
+        self._learner.cache_reported(source, usage)
+        source.engine.ledger.first_token(source.booking, now)
+        self._release(source, now)
         if planned.booking.sent_at is not None:
             return
-        engines = usable([e for e in self.pools(demand.model).decode if e is not source], avoid, now)
-        if not engines or engines == [planned.engine]:
-            return
-        planned.engine.ledger.release(planned.booking, now)
-        offer = self._offer(demand, now, (), engines, ())
-        chosen = next((c for c in offer.decode if c.engine is planned.engine), None)
-        target = self.policy.reconsider(offer, chosen) if chosen else self.policy.pick(demand, offer.decode, "decode")
-        placement.decode = self._book(demand, target, "decode", now)
-        if target is not chosen:
-            placement.second_offer = offer
+        for pools in self._widening(self.pools(demand.model), demand, planned.engine):
+            engines = usable([e for e in pools.decode if e is not source.engine], avoid, now)
+            if not engines or (engines == [planned.engine] and pools is self.pools(demand.model)):
+                continue
+            self._release(planned, now)
+            offer = self._survey.offer(demand, now, self.exact, (), engines, ())
+            if pools is self.pools(demand.model) or _has_clear(offer.decode, avoid):
+                self._retarget(placement, offer)
+                return
+        if planned.booking.ended_at is not None and planned.seen is not None:
+            placement.decode = self._book(demand, planned.seen, "decode", now)
 
     def first_token(self, placement: Placement, now: float) -> None:
         """The answering leg's first event, or its whole reply if it isn't streamed."""
-        engine, booking = placement.decode.engine, placement.decode.booking
-        engine.ledger.first_token(booking, now)
-        if booking.leg == "decode" and engine in self.fleet:
-            self.index.insert(engine, placement.offer.demand.prefix)
+        leg, booking = placement.decode, placement.decode.booking
+        if booking.streamed and booking.first_token_at is None and booking.sent_at is not None:
+            if placement.prefill is None:
+                self._learner.prefilled(leg, now, Usage())
+            elif placement.prefill.booking.ended_at is not None:
+                self._learner.handed_off(leg, now - max(booking.sent_at, placement.prefill.booking.ended_at))
+        leg.engine.ledger.first_token(booking, now)
+        leg.prefilled_before_s = leg.engine.ledger.prefilled_s - _backlog_s(leg.engine)
+        if self.on_note is not None:
+            self.on_note(Started(booking.id))
+        if booking.leg == "decode":
+            self._remember(leg.engine, placement.offer.demand, now)
 
     def finish(self, placement: Placement, now: float, usage: Usage | None = None) -> None:
         """Releases whatever is still booked. `usage` is None unless the answer was complete."""
+        if usage is not None and placement.decode.booking.ended_at is None:
+            self._learner.answered(placement.decode, placement.offer.demand, now, usage)
+            if placement.prefill is None:
+                self._learner.cache_reported(placement.decode, usage)
         for assignment in (placement.prefill, placement.decode):
             if assignment is not None:
-                assignment.engine.ledger.release(assignment.booking, now)
-
-    def candidate(self, engine: Engine, load: Load, demand: Demand, cached_tokens: int) -> Candidate:
-        stalled = load.max_prefill_remaining >= self.rules.big_prefill_tokens
-        full = (load.kv_used_frac or 0.0) >= self.rules.kv_wall_frac
-        return Candidate(engine, load, cached_tokens, max(demand.prompt_tokens - cached_tokens, 1), stalled, full)
+                self._release(assignment, now)
 
     def with_live_state(self, offer: Offer) -> Offer:
         """The same offer as the feed would have it, for compare mode."""
-        live = {
-            c: self.candidate(c.engine, c.engine.live_load(offer.now), offer.demand, c.cached_tokens)
-            for c in {*offer.prefill, *offer.decode, *offer.local}
-        }
+        live = {}
+        for c in {*offer.prefill, *offer.decode, *offer.local}:
+            hit = Hit(c.cached_tokens, c.cold_tokens, c.reload_s)
+            live[c] = self._survey.candidate(c.engine, c.engine.live_load(offer.now), offer.demand, hit, c.home)
         prefill, decode, local = ([live[c] for c in each] for each in (offer.prefill, offer.decode, offer.local))
         return replace(offer, prefill=prefill, decode=decode, local=local)
 
-    def _offer(self, demand: Demand, now: float, *pools: Sequence[Engine]) -> Offer:
-        engines = dict.fromkeys(engine for pool in pools for engine in pool)
-        cached = self.index.match(demand.prefix, engines)
-        found = {e: self.candidate(e, e.load(now), demand, cached.get(e, 0)) for e in engines}
-        return Offer(demand, now, *[[found[engine] for engine in pool] for pool in pools])
+    def _widening(self, pools: Pools, demand: Demand, *also: Engine) -> Sequence[Pools]:
+        short = self._survey.shortlist(pools, demand, also) if self.policy.shortlisted else pools
+        return (pools,) if short is pools else (short, pools)
 
-    def _is_short(self, demand: Demand, c: Candidate) -> bool:
-        """Even if nothing turns out to be cached, the prefill isn't a large one."""
-        within = c.load.pending_prefill_tokens + c.uncached_tokens <= self.rules.max_local_prefill_tokens
-        return within and demand.prompt_tokens < self.rules.big_prefill_tokens
+    def _short_offer(self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine]) -> Offer | None:
+        """An offer from a large pool's shortlist, unless a look at the whole pool might find a sounder plan."""
+        short = self._widening(pools, demand)[0]
+        if short is pools:
+            return None
+        try:
+            offer, fallback = self._full_offer(short, demand, now, avoid, False)
+        except NoEngineError:
+            return None
+        if fallback or not keep_those_with_room(offer) or not _has_clear(offer.decode or offer.local, avoid):
+            return None
+        return offer if all(_is_welcome(c.engine, avoid) for c in offer.prefill) else None
 
-    def _fallbacks(self, offer: Offer, *, prefill_is_up: bool) -> list[Candidate]:
-        """A decode engine takes on prefills a few at a time, and never a large one in place of a missing pool."""
-        if not prefill_is_up and offer.demand.prompt_tokens >= self.rules.big_prefill_tokens:
-            offer.local = [c for c in offer.local if c.engine.role != "decode"]
+    def _full_offer(
+        self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], fallback: bool
+    ) -> tuple[Offer, bool]:
+        prefill, decode = usable(pools.prefill, avoid, now), usable(pools.decode, avoid, now)
+        if demand.splittable and not fallback and can_split(prefill, decode):
+            offer = self._survey.offer(demand, now, self.exact, prefill, decode, usable(pools.local, avoid, now))
+            offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self.rules)]
+            return offer, False
+        offer = self._survey.offer(demand, now, self.exact, (), (), usable(pools.alone, avoid, now))
+        if not offer.local:
+            raise NoEngineError("no engine that can serve this request is up")
+        if demand.splittable and (pools.prefill or pools.decode):
+            if not prefill and demand.prompt_tokens >= self.rules.big_prefill_tokens:
+                offer.local = [c for c in offer.local if c.engine.role != "decode"]
             if not offer.local:
                 raise NoEngineError("no prefill engine is up, and the prompt is too long to prefill on a decode engine")
-        return [
-            c
-            for c in offer.local
-            if c.engine.role != "decode" or not c.load.pending_prefill_tokens or self._is_short(offer.demand, c)
-        ]
+            offer.local = fallbacks(offer, self.rules)
+            fallback = fallback or any(c.engine.role == "decode" for c in offer.local)
+        return offer, fallback
 
-    def _keep_those_with_room(self, offer: Offer) -> bool:
-        """A request waits before its prefill, never between its legs. False if it has to wait."""
-        offer.decode = [c for c in offer.decode if _has_room(offer.demand, c)]
-        if not can_split([c.engine for c in offer.prefill], [c.engine for c in offer.decode]):
-            offer.prefill = offer.decode = ()
-        offer.local = [c for c in offer.local if _has_room(offer.demand, c)]
-        return bool(offer.decode or offer.local)
+    def _retarget(self, placement: Placement, offer: Offer) -> None:
+        demand = offer.demand
+        chosen = next((c for c in offer.decode if c.engine is placement.decode.engine), None)
+        target = self.policy.reconsider(offer, chosen) if chosen else self.policy.pick(demand, offer.decode, "decode")
+        placement.decode = self._book(demand, target, "decode", offer.now)
+        if target is not chosen:
+            placement.second_offer = offer
 
     def _book(self, demand: Demand, target: Candidate, leg: Leg, now: float) -> Assignment:
         engine = target.engine
         uncached = 0 if leg == "decode" else target.uncached_tokens
-        prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached)
+        prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached) + (target.reload_s if uncached else 0.0)
         booking_id = self.fleet.ids.new(engine.serial)
         booking = Booking(
             booking_id, leg, demand.prompt_tokens, uncached, prefill_s, now, demand.streamed or leg == "prefill"
         )
         engine.ledger.book(booking)
+        if self.on_note is not None:
+            self.on_note(Booked(booking_id, engine.name, leg, demand.prompt_tokens, uncached))
         if leg != "decode":
-            self.index.insert(engine, demand.prefix)
-        return Assignment(engine, booking)
+            self._remember(engine, demand, now)
+        return Assignment(engine, booking, target)
+
+    def _release(self, assignment: Assignment, now: float) -> None:
+        if self.on_note is not None and assignment.booking.ended_at is None:
+            self.on_note(Ended(assignment.booking.id))
+        assignment.engine.ledger.release(assignment.booking, now)
+
+    def _remember(self, engine: Engine, demand: Demand, now: float) -> None:
+        self._survey.remember(engine, demand, now)
+        if self.on_note is not None:
+            keys, ends = list(demand.prefix.keys), list(demand.prefix.ends)
+            self.on_note(Cached(engine.name, demand.prompt_tokens, demand.session_key, keys, ends))
 
 
-def _has_room(demand: Demand, c: Candidate) -> bool:
-    """Only a report can say no: the ledger counts a shared prefix once for every request."""
-    capacity_tokens = c.engine.capacity_tokens
-    if c.load.source == "ledger" or c.load.kv_used_frac is None or not capacity_tokens or not c.load.requests:
-        return True
-    return c.load.kv_used_frac + min(c.uncached_tokens, capacity_tokens / 2) / capacity_tokens <= 1.0
+def _backlog_s(engine: Engine) -> float:
+    return sum([b.prefill_s for b in engine.ledger.awaiting_token.values() if b.uncached_tokens])
+
+
+def _is_welcome(engine: Engine, avoid: Collection[Engine]) -> bool:
+    return engine.health.status == "up" and engine not in avoid
+
+
+def _has_clear(candidates: Sequence[Candidate], avoid: Collection[Engine]) -> bool:
+    return any(not (c.stalled or c.full) and _is_welcome(c.engine, avoid) for c in candidates)

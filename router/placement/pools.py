@@ -1,10 +1,9 @@
 """Which engines may take which part of a request. Gathers the facts; a policy does the deciding."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from router.fleet.engine import Engine
-from router.fleet.fleet import Fleet
 from router.placement.offer import Rules
 
 
@@ -16,19 +15,25 @@ class Pools:
     decode: Sequence[Engine]
     local: Sequence[Engine]  # may serve a request alone by choice; a decode engine, only a short one
     alone: Sequence[Engine]  # may serve a request alone when there is no other way
+    members: Collection[Engine] = ()
+    by_role: Mapping[str, Sequence[Engine]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, fleet: Fleet, model: str | None, rules: Rules) -> "Pools":
-        engines = [engine for engine in fleet if engine.serves(model)]
+    def of(cls, engines: Sequence[Engine], rules: Rules) -> "Pools":
+        by_role: dict[str, list[Engine]] = {}
+        for engine in engines:
+            by_role.setdefault(engine.role, []).append(engine)
         alone = [e for e in engines if e.role != "prefill" and (rules.engines_serve_alone or e.role == "replica")]
         if rules.disaggregate == "never":
-            return cls((), (), alone, alone)
+            return cls((), (), alone, alone, set(engines), by_role)
         by_choice = {"auto": ("replica", "mixed", "decode"), "always": ("replica",), None: ("replica", "mixed")}
         return cls(
             prefill=[e for e in engines if e.role in ("prefill", "mixed")],
             decode=[e for e in engines if e.role in ("decode", "mixed")],
             local=[e for e in alone if e.role in by_choice[rules.disaggregate]],
             alone=alone,
+            members=set(engines),
+            by_role=by_role,
         )
 
 

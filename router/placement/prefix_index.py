@@ -1,67 +1,119 @@
-"""Which engine probably holds which prefixes: a copy of each engine's LRU order, kept from what it was sent."""
+"""Which engine probably holds which prefixes: a copy of each cache's LRU order, kept from what the engine was sent."""
 
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from router.fleet.engine import Engine
-from router.placement.demand import Prefix
+from router.placement.demand import Demand
+from router.placement.prompt_lru import PromptLru, Run
+from router.placement.tiers import GPU, SHARED, Depths, tier_tokens
 
 _UNKNOWN_CAPACITY_TOKENS = 500_000
+_SURPRISE_TOKENS = 512  # and a quarter of the prompt: less may be an error in the prompt's estimated size
+_CORRECTION = 1.05
+_MAX_HOLDERS = 4
+
+
+class ExactIndex(Protocol):
+    def match(self, demand: Demand, engines: Sequence[Engine]) -> Mapping[Engine, Depths]:
+        """An entry, even an empty one, overrides the estimate for that engine. It must not block."""
 
 
 class PrefixIndex:
-    def __init__(self, max_blocks: int = 500_000) -> None:
-        self._max_blocks = max_blocks
-        self._blocks = 0
-        self._caches: dict[Engine, _Cache] = {}
+    def __init__(self, max_bytes: int = 30_000_000, *, tiers: bool = True) -> None:
+        self.bytes = 0
+        self.prefix_reuse: Mapping[str, str] = {}  # by model or "*"; overrides what engines report
+        self._max_bytes = max_bytes
+        self._tiers = tiers
+        self._caches: dict[Engine, dict[str, PromptLru[float]]] = {}  # a prompt is tagged with the time of its use
+        self._shared: PromptLru[float] = PromptLru()
+        self._holders: dict[str, PromptLru[tuple[Engine, ...]]] = {}
+        self._size_factors: dict[Engine, float] = {}
 
-    def __len__(self) -> int:
-        return self._blocks
-
-    def match(self, prefix: Prefix, engines: Iterable[Engine]) -> dict[Engine, int]:
-        """Cached tokens, for those of the engines that have any."""
-        found = {}
+    def match(self, demand: Demand, engines: Iterable[Engine]) -> dict[Engine, Depths]:
+        """For those of the engines that hold any of the prompt."""
+        found: dict[Engine, Depths] = {}
+        if not demand.prefix.keys:
+            return found
+        set_rule = self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*")
         for engine in engines:
-            cache = self._caches.get(engine)
-            if cache is not None and (depth := cache.depth(prefix)):
-                found[engine] = prefix.ends[depth - 1]
+            state = engine.report.state if engine.report else None
+            rule = set_rule or (state.prefix_reuse if state else None)
+            caches = self._caches.get(engine, {})
+            if state and state.tiers and any(tier.name == SHARED for tier in state.tiers):
+                caches = {**caches, SHARED: self._shared}
+            depths = {
+                tier: _reusable(path, demand, rule)
+                for tier, cache in caches.items()
+                if (path := cache.path(demand.prefix.keys))
+            }
+            if depths:
+                found[engine] = depths
         return found
 
-    def insert(self, engine: Engine, prefix: Prefix) -> None:
-        cache = self._caches.get(engine) or self._caches.setdefault(engine, _Cache())
-        self._blocks -= len(cache.tokens_by_key)
-        cache.touch(prefix)
-        cache.trim(engine.capacity_tokens or _UNKNOWN_CAPACITY_TOKENS, self._max_blocks // len(self._caches))
-        self._blocks += len(cache.tokens_by_key)
+    def insert(self, engine: Engine, demand: Demand, now: float) -> None:
+        if not demand.prefix.keys:
+            return
+        caches = self._caches.setdefault(engine, {})
+        sizes = tier_tokens(engine) if self._tiers else {}
+        sizes[GPU] = self.capacity_tokens(engine)
+        for tier, max_tokens in sizes.items():
+            cache = self._shared if tier == SHARED else caches.get(tier) or caches.setdefault(tier, PromptLru())
+            self._insert(cache, demand, now, max_tokens)
+
+    def capacity_tokens(self, engine: Engine) -> float:
+        return (engine.capacity_tokens or _UNKNOWN_CAPACITY_TOKENS) * self._size_factors.get(engine, 1.0)
+
+    def correct(self, engine: Engine, prompt_tokens: int, expected_tokens: float, cached_tokens: int) -> None:
+        """A miss where a hit was expected means that the cache keeps less than was thought, and the reverse."""
+        surprise = cached_tokens - expected_tokens
+        if engine in self._caches and abs(surprise) > max(prompt_tokens / 4, _SURPRISE_TOKENS):
+            factor = self._size_factors.get(engine, 1.0) * (_CORRECTION if surprise > 0 else 1 / _CORRECTION)
+            self._size_factors[engine] = min(max(factor, 0.1), 1.5 if engine.capacity_tokens else 50.0)
+
+    def holders(self, role: str, demand: Demand) -> list[Engine]:
+        """The few engines that last saw the most of this prompt, for a pool that is too large to ask one by one."""
+        path = self._holders[role].path(demand.prefix.keys) if role in self._holders else []
+        return list(dict.fromkeys(engine for run, _ in reversed(path) for engine in run.tag))[:_MAX_HOLDERS]
+
+    def note_holder(self, engine: Engine, demand: Demand) -> None:
+        engines = tuple(dict.fromkeys([engine, *self.holders(engine.role, demand)]))[:_MAX_HOLDERS]
+        self._insert(self._holders.setdefault(engine.role, PromptLru()), demand, engines, float("inf"))
 
     def forget(self, engine: Engine) -> None:
-        if cache := self._caches.pop(engine, None):
-            self._blocks -= len(cache.tokens_by_key)
+        self.bytes -= sum(cache.bytes for cache in self._caches.pop(engine, {}).values())
+        self._size_factors.pop(engine, None)
+
+    def _insert(self, cache: PromptLru[Any], demand: Demand, tag: object, max_tokens: float) -> None:
+        """Over the cap, the cache that grew gives back what it took, and the largest makes way for a small one."""
+        others_bytes = self.bytes - cache.bytes
+        cache.insert(demand.prefix, demand.prompt_tokens, tag)
+        cache.trim(max_tokens)
+        self.bytes = others_bytes + cache.bytes
+        if self.bytes > self._max_bytes and cache.bytes < self._max_bytes / (2 * len(self._caches) + 2):
+            own = [each for caches in self._caches.values() for each in caches.values()]
+            everyone: list[PromptLru[Any]] = [self._shared, *self._holders.values(), *own]
+            largest = max(everyone, key=lambda each: each.bytes)
+            self._shrink(largest, self._max_bytes - largest.bytes // 16)
+        self._shrink(cache, self._max_bytes)
+
+    def _shrink(self, cache: PromptLru[Any], total_bytes: int) -> None:
+        others_bytes = self.bytes - cache.bytes
+        while cache.bytes and others_bytes + cache.bytes > total_bytes:
+            cache.drop_oldest()
+        self.bytes = others_bytes + cache.bytes
 
 
-class _Cache:
-    def __init__(self) -> None:
-        self.tokens_by_key: OrderedDict[int, int] = OrderedDict()
-        self.tokens = 0
-
-    def depth(self, prefix: Prefix) -> int:
-        """A block is never evicted before those that follow it, so the end of the match can be bisected."""
-        low, high = 0, len(prefix.keys)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if prefix.keys[middle] in self.tokens_by_key else (low, middle)
-        return low
-
-    def touch(self, prefix: Prefix) -> None:
-        blocks, ends = self.tokens_by_key, prefix.ends
-        for i in reversed(range(len(prefix.keys))):
-            key = prefix.keys[i]
-            if key in blocks:
-                blocks.move_to_end(key)
-            else:
-                blocks[key] = size = ends[i] - (ends[i - 1] if i else 0)
-                self.tokens += size
-
-    def trim(self, max_tokens: int, max_blocks: int) -> None:
-        while self.tokens > max_tokens or len(self.tokens_by_key) > max_blocks:
-            self.tokens -= self.tokens_by_key.popitem(last=False)[1]
+def _reusable(path: list[tuple[Run[float], int]], demand: Demand, rule: str | None) -> int:
+    """A prompt that has all of an earlier one's blocks is taken to continue it, so that one's last tokens count too."""
+    ends, depth, prompt_end = demand.prefix.ends, 0, 0
+    for run, shared in path:
+        depth += shared
+        if run.whole and shared == len(run.keys):
+            prompt_end = min(ends[depth - 1] + run.end - run.ends[-1], demand.prompt_tokens)
+    if rule == "prompt_end":
+        return prompt_end
+    tokens = max(ends[depth - 1], prompt_end)
+    if rule and (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
+        return tokens - tokens % int(interval)
+    return tokens

@@ -1,0 +1,95 @@
+"""Turns what happened to requests into samples for the engines' speeds, the index and the expected output."""
+
+from dataclasses import dataclass
+
+from router.fleet.booking import Booking
+from router.fleet.engine import Engine
+from router.fleet.speed import Fits, Speed, handoff_terms, prefill_terms, step_terms
+from router.placement.demand import Demand, Usage
+from router.placement.offer import Candidate
+from router.placement.prefix_index import PrefixIndex
+
+_FIRST_OUTPUT_TOKENS = 256
+_OUTPUT_MEMORY_SAMPLES = 100
+_FEWEST_STEPS = 8
+_MAX_MODELS = 256
+
+
+@dataclass(slots=True, eq=False)
+class Assignment:
+    engine: Engine
+    booking: Booking
+    seen: Candidate | None = None  # the engine as it looked when it was chosen
+    prefilled_before_s: float = 0.0  # the engine's total of prefill time at the first token
+
+
+class Learner:
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+        self._fits: dict[str | None, Fits] = {}
+        self._outputs: dict[int, tuple[int, float]] = {}  # samples and their mean, for each octave of `max_tokens`
+
+    def enrol(self, engine: Engine) -> None:
+        """Engines that serve the same model learn from each other."""
+        model = next(iter(engine.models), None) if len(self._fits) < _MAX_MODELS else None
+        fits = self._fits.get(model) or self._fits.setdefault(model, Fits())
+        if engine.speed.fits is not fits:
+            engine.speed = Speed(fits)
+
+    def expected_output_tokens(self, demand: Demand) -> float:
+        limit = max(demand.max_output_tokens or 0, 0)
+        _, mean = self._outputs.get(limit.bit_length(), (0, _FIRST_OUTPUT_TOKENS))
+        return min(mean, limit) if limit else mean
+
+    def prefilled(self, leg: Assignment, now: float, usage: Usage) -> None:
+        """Call before the ledger hears of it: a prefill is timed from the end of the one before."""
+        booking, ledger = leg.booking, leg.engine.ledger
+        if booking.sent_at is None or leg.seen is None or leg.seen.load.foreign_prefill_tokens:
+            return
+        uncached_tokens = booking.uncached_tokens
+        if usage.cached_tokens is not None and usage.prompt_tokens:
+            uncached_tokens = round(booking.prompt_tokens * max(1 - usage.cached_tokens / usage.prompt_tokens, 0))
+        seconds = max(now - max(booking.sent_at, ledger.last_prefill_at) - leg.seen.reload_s, 0.0)
+        leg.engine.speed.prefill.learn(prefill_terms(booking.prompt_tokens, uncached_tokens), seconds)
+
+    def cache_reported(self, leg: Assignment, usage: Usage) -> None:
+        if usage.cached_tokens is not None and usage.prompt_tokens and leg.seen is not None:
+            expected_tokens = usage.prompt_tokens * leg.seen.cached_tokens / max(leg.booking.prompt_tokens, 1)
+            self._index.correct(leg.engine, usage.prompt_tokens, expected_tokens, usage.cached_tokens)
+
+    def handed_off(self, leg: Assignment, seconds: float) -> None:
+        if leg.seen is not None and not (leg.seen.load.pending_prefill_tokens or leg.seen.full):
+            leg.engine.speed.handoff.learn(handoff_terms(leg.seen.uncached_tokens + leg.seen.cold_tokens), seconds)
+
+    def answered(self, leg: Assignment, demand: Demand, now: float, usage: Usage) -> None:
+        booking, speed = leg.booking, leg.engine.speed
+        output_tokens = usage.output_tokens or booking.generated
+        if output_tokens <= 0 or leg.seen is None or booking.sent_at is None:
+            return
+        octave = max(demand.max_output_tokens or 0, 0).bit_length()
+        if octave <= 32:
+            samples, mean = self._outputs.get(octave, (0, 0.0))
+            self._outputs[octave] = (
+                samples + 1,
+                mean + (output_tokens - mean) / min(samples + 1, _OUTPUT_MEMORY_SAMPLES),
+            )
+        load = leg.seen.load
+        steps = step_terms(load.streams + 1, load.ongoing_tokens + booking.prompt_tokens + output_tokens / 2)
+        if not booking.streamed:
+            self._share_out(leg, leg.seen, steps, output_tokens, now - booking.sent_at)
+        elif booking.first_token_at is not None and output_tokens >= _FEWEST_STEPS:
+            seconds = now - booking.first_token_at
+            if leg.engine.ledger.prefilled_s - leg.prefilled_before_s < seconds / 4:
+                speed.step.learn(steps, seconds / (output_tokens - 1))
+
+    def _share_out(
+        self, leg: Assignment, seen: Candidate, steps: tuple[float, float, float], output_tokens: int, seconds: float
+    ) -> None:
+        """A reply that isn't streamed shows only its total time. Each part takes its share of the error."""
+        booking, speed = leg.booking, leg.engine.speed
+        step_s = speed.step.seconds(steps)
+        before_s = booking.prefill_s if booking.leg == "local" else speed.handoff_s(seen.uncached_tokens)
+        ratio = seconds / (seen.load.prefill_backlog_s + before_s + output_tokens * step_s)
+        speed.step.learn(steps, step_s * ratio)
+        if booking.leg == "local":
+            speed.prefill.learn(prefill_terms(booking.prompt_tokens, booking.uncached_tokens), before_s * ratio)

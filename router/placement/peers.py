@@ -1,0 +1,104 @@
+"""What routers over one fleet tell each other, so that each places as if it were the only one.
+
+A peer's booking goes into the same ledger, index and sessions as one's own. Notes may be lost or repeated: that costs
+only quality, and a booking whose end is never heard of expires.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Annotated
+
+import msgspec
+
+from router.fleet.booking import Booking, Leg
+from router.fleet.engine import Engine
+from router.fleet.fleet import Fleet
+from router.placement.demand import MAX_BLOCKS, Demand, Prefix
+
+_Id = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+_Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+_Key = Annotated[int, msgspec.Meta(ge=0)]
+
+_MAX_OPEN = 65_536
+_LONGEST_S = 300.0
+
+
+class Booked(msgspec.Struct, array_like=True, tag=0):
+    id: _Id
+    engine: str  # its name
+    leg: Leg
+    prompt_tokens: _Tokens
+    uncached_tokens: _Tokens
+
+
+class Cached(msgspec.Struct, array_like=True, tag=1):
+    """The engine now has this prompt. It holds hashes, and no text."""
+
+    engine: str
+    prompt_tokens: _Tokens
+    session_key: _Key
+    keys: Annotated[list[_Key], msgspec.Meta(max_length=MAX_BLOCKS)]
+    ends: Annotated[list[_Tokens], msgspec.Meta(max_length=MAX_BLOCKS)]
+
+
+class Started(msgspec.Struct, array_like=True, tag=2):
+    id: _Id
+
+
+class Ended(msgspec.Struct, array_like=True, tag=3):
+    id: _Id
+
+
+Note = Booked | Cached | Started | Ended
+
+
+class Peers:
+    def __init__(self, fleet: Fleet, remember: Callable[[Engine, Demand, float], None]) -> None:
+        self._fleet = fleet
+        self._remember = remember
+        self._open: OrderedDict[str, tuple[Engine, Booking]] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def apply(self, note: Note, now: float) -> None:
+        if isinstance(note, Booked):
+            self._book(note, now)
+        elif isinstance(note, Cached):
+            engine = self._fleet.get(note.engine)
+            if engine is not None and len(note.keys) == len(note.ends) and _is_chain(note):
+                prefix = Prefix(note.keys, note.ends)
+                self._remember(engine, Demand(note.prompt_tokens, prefix, peer_session_key=note.session_key), now)
+        elif isinstance(note, Ended):
+            self._release(note.id, now)
+        elif note.id in self._open:
+            engine, booking = self._open[note.id]
+            engine.ledger.first_token(booking, now)
+
+    def expire(self, now: float) -> None:
+        while self._open:
+            _, oldest = next(iter(self._open.values()))
+            if now - oldest.booked_at < _LONGEST_S and len(self._open) <= _MAX_OPEN:
+                return
+            self._release(oldest.id, now)
+
+    def _book(self, note: Booked, now: float) -> None:
+        engine = self._fleet.get(note.engine)
+        if engine is None or note.id in self._open or self._fleet.ids.engine_serial(note.id) is not None:
+            return
+        prefill_s = engine.speed.prefill_s(note.prompt_tokens, note.uncached_tokens) if note.uncached_tokens else 0.0
+        # As for a reply that isn't streamed, the ledger assumes the end of a prefill that it never hears of.
+        streamed = note.leg == "decode"
+        booking = Booking(note.id, note.leg, note.prompt_tokens, note.uncached_tokens, prefill_s, now, streamed, now)
+        engine.ledger.book(booking)
+        self._open[note.id] = engine, booking
+        self.expire(now)
+
+    def _release(self, booking_id: str, now: float) -> None:
+        if found := self._open.pop(booking_id, None):
+            found[0].ledger.release(found[1], now)
+
+
+def _is_chain(note: Cached) -> bool:
+    distinct = len(set(note.keys)) == len(note.keys) and max(note.keys, default=0) < 2**64
+    return distinct and note.ends == sorted(note.ends)

@@ -1,0 +1,37 @@
+"""Whether an engine can take a request now. A request waits before its prefill, never between its legs."""
+
+from router.placement.demand import Demand
+from router.placement.offer import Candidate, Offer, Rules
+from router.placement.pools import can_split
+
+
+def keep_those_with_room(offer: Offer) -> bool:
+    """False if the request has to wait."""
+    offer.decode = [c for c in offer.decode if _has_room(offer.demand, c)]
+    if not can_split([c.engine for c in offer.prefill], [c.engine for c in offer.decode]):
+        offer.prefill = offer.decode = ()
+    offer.local = [c for c in offer.local if _has_room(offer.demand, c)]
+    return bool(offer.decode or offer.local)
+
+
+def is_short(demand: Demand, c: Candidate, rules: Rules) -> bool:
+    """Fit for a decode engine: even if nothing turns out to be cached, the prefill isn't a large one."""
+    within = c.load.pending_prefill_tokens + c.uncached_tokens <= rules.max_local_prefill_tokens
+    return within and demand.prompt_tokens < rules.big_prefill_tokens
+
+
+def fallbacks(offer: Offer, rules: Rules) -> list[Candidate]:
+    """When no hand-off can be had, a decode engine takes on prefills a few at a time."""
+    return [
+        c
+        for c in offer.local
+        if c.engine.role != "decode" or not c.load.pending_prefill_tokens or is_short(offer.demand, c, rules)
+    ]
+
+
+def _has_room(demand: Demand, c: Candidate) -> bool:
+    """Only a report can say no: the ledger counts a shared prefix once for every request."""
+    capacity_tokens = c.engine.capacity_tokens
+    if c.load.source == "ledger" or c.load.kv_used_frac is None or not capacity_tokens or not c.load.requests:
+        return True
+    return c.load.kv_used_frac + min(c.uncached_tokens, capacity_tokens / 2) / capacity_tokens <= 1.0
