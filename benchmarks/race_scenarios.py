@@ -33,6 +33,10 @@ class Scenario:
     targets: dict[str, float]  # the most that pd-router's figure may be, as a share of the best peer's
     seed_stride: int = 0  # each seed starts this many arrivals further into the trace
     objective: Objective = field(default_factory=Objective)
+    best_peers: tuple[str, ...] = ()  # the lowest mean times to first token when every entrant ran
+
+    def faster(self, factor: float) -> "Scenario":
+        return replace(self, speed=self.speed * factor)
 
     def spec(self, traces: Path, seed: int) -> WorkloadSpec:
         trace = str(traces / str(self.workload.trace))

@@ -74,13 +74,13 @@ def run_router(
             command = [find_peer(program, peers), *arguments, "--worker-startup-check-interval", "1"]
             command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port()), "--log-level", "error"]
         command += ["--host", "127.0.0.1", "--port", str(port), *flags]
-        with run_server(command, url, lambda http: _knows(http, url, engines)) as running:
+        with run_server(command, url, lambda http, _: _knows(http, url, engines)) as running:
             yield running
 
 
 @contextmanager
-def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client], bool]) -> Iterator[Running]:
-    """Yields once `ready`; on leaving, ends the process and those that it started."""
+def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client, Path], bool]) -> Iterator[Running]:
+    """Yields once `ready(client, its log)`; on leaving, ends the process and those that it started."""
     with (
         tempfile.NamedTemporaryFile(suffix=".log") as log,
         subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True) as process,
@@ -93,12 +93,12 @@ def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client],
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _wait_until_ready(process: "subprocess.Popen[bytes]", ready: Callable[[httpx.Client], bool], log: Path) -> None:
+def _wait_until_ready(process: "subprocess.Popen[bytes]", ready: Callable[[httpx.Client, Path], bool], log: Path) -> None:
     deadline = time.monotonic() + START_TIMEOUT_S
     with httpx.Client(trust_env=False) as http:
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
-                if ready(http):
+                if ready(http, log):
                     return
             time.sleep(0.1)
     raise UsageError(f"{process.args!r} did not become ready:\n{log.read_text(errors='replace')[-2000:]}")

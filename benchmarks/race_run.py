@@ -1,0 +1,77 @@
+"""One entrant, one seed: start a fleet and the router, replay the workload, and read the engines' counters."""
+
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+
+import uvloop
+
+from benchmarks.race_entrants import OURS, Entrant
+from benchmarks.race_fleet import MODEL, read_counters, run_fleet
+from benchmarks.race_load import offered_load
+from benchmarks.race_scenarios import Scenario
+from benchmarks.race_table import Run
+from benchmarks.routers import Engines, run_router
+from router.simulation.replay_client import Results, Target, replay
+from router.simulation.report import Spread, progress_bar, summarize
+from router.simulation.workloads import Conversation, OutsideRequest, Turn, Workload
+
+PROBES = 9
+
+
+def describe_setup(scenario: Scenario, entrant: Entrant) -> str:
+    return f"{scenario.fleet} {scenario.workload} {scenario.objective} speed={scenario.speed:g} {entrant.flags}"
+
+
+def run_once(scenario: Scenario, entrant: Entrant, workload: Workload, seed: int, peers: Path | None) -> Run:
+    results = Results()
+    with (
+        run_fleet(scenario, seed, publish_state=entrant.program == OURS) as (engines, fleet),
+        run_router(entrant.program, engines, entrant.flags.split(), peers) as router,
+        progress_bar(f"{scenario.name} {entrant.name} seed {seed}", workload.requests) as bar,
+    ):
+        target = Target(router.url, MODEL, speed=scenario.speed, timeout_s=60, outside_urls=tuple(engines.decode), salt=seed)
+        began, router_cpu_s, fleet_cpu_s = time.monotonic(), router.cpu_s(), fleet.cpu_s()
+        uvloop.run(replay(workload, target, results, bar.update))
+        elapsed_s = time.monotonic() - began
+        router_cpu_s, fleet_cpu_s = router.cpu_s() - router_cpu_s, fleet.cpu_s() - fleet_cpu_s
+        decoders = read_counters([*engines.decode, *engines.mixed])
+        prefillers = read_counters(engines.prefill)
+        overhead_s = _overhead_s(workload, target, engines)
+
+    outside_tokens = sum(outcome.prompt_tokens for outcome in results.outside)
+    prompt_tokens = sum(outcome.prompt_tokens for outcome in results.outcomes)
+    computed_tokens = sum(each.prefilled_tokens for each in (*prefillers, *decoders)) - outside_tokens
+    transferred_tokens = sum(each.transferred_tokens for each in decoders)
+    summary = summarize(entrant.name, results.outcomes, scenario.objective, sum(each.preemptions for each in decoders))
+    lateness = Spread.of(results.lateness_s)
+    return Run(
+        setup=describe_setup(scenario, entrant),
+        seed=seed,
+        summary=replace(summary, cache_hit_frac=1 - computed_tokens / prompt_tokens),
+        load=offered_load(workload, scenario.fleet),
+        transferred_frac=transferred_tokens / prompt_tokens,
+        overhead_s=overhead_s,
+        lateness_p99_s=lateness.p99 if lateness else 0.0,
+        router_cpu_frac=router_cpu_s / elapsed_s,
+        fleet_cpu_frac=fleet_cpu_s / elapsed_s,
+        errors=dict(Counter(each.error for each in (*results.outcomes, *results.outside) if each.error).most_common(5)),
+    )
+
+
+def _overhead_s(workload: Workload, target: Target, engines: Engines) -> float:
+    """Cache a prompt of the mean length on every engine, then time it through the router and without."""
+    tokens = round(fmean(turn.prompt_tokens for each in workload.conversations for turn in each.turns))
+    turn = Turn(((0, tokens),), output_tokens=2)
+
+    def first_token_s(url: str, repeats: int) -> float:
+        results = Results()
+        probe = Workload("probe", (Conversation(0.0, (turn,) * repeats),))
+        uvloop.run(replay(probe, replace(target, url=url), results, lambda: None))
+        return median(outcome.ttft_s or outcome.total_s for outcome in results.outcomes)
+
+    warm_up = Workload("warm-up", (), tuple(OutsideRequest(0.0, index, turn) for index in range(len(engines.urls))))
+    uvloop.run(replay(warm_up, replace(target, outside_urls=tuple(engines.urls)), Results(), lambda: None))
+    return first_token_s(target.url, PROBES) - first_token_s(engines.urls[0], PROBES)
