@@ -32,7 +32,9 @@ def run_once(scenario: Scenario, entrant: Entrant, workload: Workload, seed: int
         run_router(entrant.program, engines, entrant.flags.split(), peers) as router,
         progress_bar(f"{scenario.name} {entrant.name} seed {seed}", workload.requests) as bar,
     ):
-        target = Target(router.url, MODEL, speed=scenario.speed, timeout_s=60, outside_urls=tuple(engines.decode), salt=seed)
+        target = Target(
+            router.url, MODEL, speed=scenario.speed, timeout_s=60, outside_urls=tuple(engines.decode), salt=seed
+        )
         began, router_cpu_s, fleet_cpu_s = time.monotonic(), router.cpu_s(), fleet.cpu_s()
         uvloop.run(replay(workload, target, results, bar.update))
         elapsed_s = time.monotonic() - began

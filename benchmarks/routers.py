@@ -93,7 +93,9 @@ def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client, 
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _wait_until_ready(process: "subprocess.Popen[bytes]", ready: Callable[[httpx.Client, Path], bool], log: Path) -> None:
+def _wait_until_ready(
+    process: "subprocess.Popen[bytes]", ready: Callable[[httpx.Client, Path], bool], log: Path
+) -> None:
     deadline = time.monotonic() + START_TIMEOUT_S
     with httpx.Client(trust_env=False) as http:
         while process.poll() is None and time.monotonic() < deadline:
