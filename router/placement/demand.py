@@ -1,11 +1,21 @@
 """What placement knows of a request."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from xxhash import xxh3_64_intdigest
 
 MAX_BLOCKS = 256
+BYTES_PER_TOKEN = 4  # until an engine has said otherwise
+
+_BLOCK_ENDS = list(accumulate(range(MAX_BLOCKS - 1), lambda end, _: end + max(256, end // 24), initial=256))
+
+
+def block_ends(prompt_bytes: int) -> list[int]:
+    """Blocks grow with their position: a match is known to 256 bytes or 4%, and a long prompt has few of them."""
+    return _BLOCK_ENDS[: bisect_right(_BLOCK_ENDS, prompt_bytes)]
 
 
 @dataclass(frozen=True, slots=True)
