@@ -1,7 +1,8 @@
 """The pool of KV blocks, and the prefix cache that lives in it.
 
-A block is blank, held by requests, or idle: free, but still findable until its room is needed. Unlike vLLM, two
-requests that come by the same block at the same time share one copy.
+A block is blank, held by requests, or idle: free, but still findable until its room is needed. A request that
+computes or receives a block while another holds it keeps a copy of its own, as in vLLM; but only one copy of a block
+can be found, where vLLM may find either.
 """
 
 from collections import OrderedDict
@@ -90,13 +91,14 @@ class KvCache:
         for index in range(request.hashed_blocks, end):
             block = request.block_hashes[index]
             if block in holders:
-                self._blank += 1
-            elif block in self._idle:
+                request.copies.add(block)
+                continue
+            if block in self._idle:
                 del self._idle[block]
                 self._blank += 1
             elif request.corrupt:
                 self._corrupt.add(block)
-            holders[block] = holders.get(block, 0) + 1
+            holders[block] = 1
             if self._hybrid and self._saves_state(request, index + 1):
                 self._snapshots.add(block)
         if end > request.hashed_blocks:
@@ -109,14 +111,17 @@ class KvCache:
                 tier.put(block, block in self._snapshots)
 
     def free(self, request: Request) -> None:
-        holders = self._holders
-        for block in reversed(request.block_hashes[: request.hashed_blocks]):
+        holders, shared = self._holders, request.block_hashes[: request.hashed_blocks]
+        if request.copies:
+            shared = [block for block in shared if block not in request.copies]
+            request.copies.clear()
+        for block in reversed(shared):
             if holders[block] == 1:
                 del holders[block]
                 self._idle[block] = None
             else:
                 holders[block] -= 1
-        self._blank += request.blocks - request.hashed_blocks
+        self._blank += request.blocks - len(shared)
         request.blocks = request.hashed_blocks = 0
 
     def _saves_state(self, request: Request, blocks: int) -> bool:

@@ -234,7 +234,6 @@ class Engine:
             self.cache.free(request)
             return
         request.corrupt |= result is ReadResult.WRONG
-        self.cache.publish(request, request.computed_tokens + load.tokens)
         request.computed_tokens = min(request.computed_tokens + load.tokens, request.tokens - 1)
 
     def _renew_leases(self, now: float) -> None:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 
@@ -43,6 +43,7 @@ class Request:
     preemptions: int = 0
     blocks: int = 0
     hashed_blocks: int = 0  # the leading blocks that others can find
+    copies: set[int] = field(default_factory=set)  # those of them that another request held first
     loading: bool = False
 
     @property
