@@ -1,0 +1,96 @@
+"""`pd-router simulate`: compare policies, P:D splits and feeds on a workload, in virtual time."""
+
+import argparse
+import sys
+from dataclasses import replace
+from itertools import product
+
+from router.placement.offer import Rules
+from router.placement.policies import DEFAULT_POLICY, POLICIES, make_policy
+from router.simulation.model import H20_QWEN3_30B, PROFILES, TierConfig
+from router.simulation.report import Report, Summary, add_report_options, progress_bar
+from router.simulation.trial import FEEDS, Split, Trial
+from router.simulation.virtual_run import VirtualRun
+from router.simulation.workloads import add_workload_options, build_workload, workload_spec
+from router.simulation.workloads.options import bounded
+
+_POLICIES = [DEFAULT_POLICY, "lmetric", "cache_aware", "round_robin"]
+_SHARED_STORE_BYTES_PER_S = 10e9
+
+
+def main(argv: list[str]) -> int:
+    """Exits with 130, after reporting the runs that finished, if interrupted."""
+    args = _parser().parse_args(argv)
+    report = Report.from_args(args)
+    trials = _trials(args)
+    workload = build_workload(workload_spec(args))
+    summaries: list[Summary] = []
+    status = 0
+    try:
+        with progress_bar("simulating", workload.requests * len(trials)) as bar:
+            for name, trial in trials.items():
+                bar.set_description(name)
+                summaries.append(VirtualRun(workload, trial, bar.update).run(name, report.objective))
+    except KeyboardInterrupt:
+        print("Interrupted: the report has the runs that had finished.", file=sys.stderr)
+        status = 130
+    if summaries:
+        fleet = f"{', '.join(map(str, args.split))} of {args.hardware}"
+        report.write(f"Simulated on {fleet}. {workload.describe()}", summaries, simulated=True)
+    return status
+
+
+def _trials(args: argparse.Namespace) -> dict[str, Trial]:
+    """Every combination, each named for what sets it apart."""
+    rules = Rules(args.disaggregate, args.big_prefill_threshold, args.kv_wall_frac)
+    for policy in args.policy:
+        make_policy(policy, rules)
+    base = Trial(args.split[0], rules=rules, routers=args.routers, speed=args.speed, seed=args.seed or 0)
+    engine = replace(
+        base.engine,
+        hardware=PROFILES[args.hardware],
+        kv_tokens=args.kv_tokens,
+        max_model_len=2**40,
+        prefix_reuse=args.prefix_reuse,
+        tiers=(TierConfig("host", int(args.host_cache_gb * 1e9)),) if args.host_cache_gb else (),
+    )
+    store_bytes = int(args.shared_cache_gb * 1e9)
+    store = TierConfig("shared", store_bytes, _SHARED_STORE_BYTES_PER_S) if store_bytes else None
+    base = replace(base, engine=engine, decode_kv_tokens=args.decode_kv_tokens, shared_store=store)
+    trials = {}
+    for split, policy, feed in product(args.split, args.policy, args.feed):
+        words = [policy, *[str(split)] * (len(args.split) > 1), *[f"feed {feed}"] * (args.feed != ["on"])]
+        trials[", ".join(words)] = replace(base, split=split, policy=policy, feed=FEEDS[feed])
+    return trials
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Replay a workload in virtual time, through the router's own placement, over simulated engines."
+    parser = argparse.ArgumentParser(prog="pd-router simulate", description=description)
+    count, size = bounded(int, 1), bounded(float, 0)
+
+    add = parser.add_argument_group("runs", "Each takes several values, and every combination is run.").add_argument
+    names = f"{', '.join(POLICIES)} or module:Class (default: {' '.join(_POLICIES)})"
+    add("--policy", nargs="+", default=_POLICIES, metavar="NAME", help=names)
+    splits = "prefill and decode engines, or a number of mixed ones (default: 4:4)"
+    add("--split", nargs="+", type=Split.parse, default=[Split(4, 4)], metavar="P:D", help=splits)
+    add("--feed", nargs="+", choices=FEEDS, default=["on"], help="delayed is by 500 ms, and lost is midway")
+
+    add = parser.add_argument_group("router").add_argument
+    add("--disaggregate", choices=["auto", "always", "never"], help="default: always for P:D, auto for mixed engines")
+    add("--big-prefill-threshold", type=count, default=Rules().big_prefill_tokens, metavar="N", help="as for serve")
+    add("--kv-wall-frac", type=size, default=Rules().kv_wall_frac, metavar="N", help="as for serve")
+    add("--routers", type=int, choices=range(1, 65), default=1, metavar="N", help="each request goes to one at random")
+
+    add = parser.add_argument_group("engines").add_argument
+    add("--hardware", choices=PROFILES, default=H20_QWEN3_30B.name, help="default: %(default)s")
+    speed = "engines and clients run N times faster, and times are reported N times longer"
+    add("--speed", type=bounded(float, 0.01), default=1.0, metavar="N", help=speed)
+    add("--kv-tokens", type=count, metavar="N", help="each engine's KV pool (default: the hardware's)")
+    add("--decode-kv-tokens", type=count, metavar="N", help="another size for the decode engines")
+    add("--host-cache-gb", type=size, default=0, metavar="N", help="a cache in each engine's host memory")
+    add("--shared-cache-gb", type=size, default=0, metavar="N", help="a store that all engines share")
+    add("--prefix-reuse", default="block", metavar="RULE", help="for hybrid models: prompt_end or interval:TOKENS")
+    add_workload_options(parser)
+    add_report_options(parser)
+    return parser

@@ -1,0 +1,131 @@
+"""One workload through simulated engines, their feed and the routers in front of them, in virtual time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from engine_state.record import EngineState
+from router.errors import UsageError
+from router.fleet.spec import Role
+from router.placement.peers import Note
+from router.simulation.model import Engine, EngineConfig, Request, TierStore, VirtualClock
+from router.simulation.report import Objective, Outcome, Summary, summarize
+from router.simulation.trial import Feed, Trial
+from router.simulation.virtual_router import Call, VirtualRouter, demand_of
+from router.simulation.workloads import Conversation, OutsideRequest, Workload
+
+_TICK_S = 0.1
+_NOTE_DELAY_S = 0.01  # from one router to the others
+
+
+class VirtualRun:
+    def __init__(self, workload: Workload, trial: Trial, on_request: Callable[[], object] = lambda: None) -> None:
+        self.outcomes: list[Outcome] = []
+        self.clock = VirtualClock()
+        self._workload = workload
+        self._trial = trial
+        self._on_request = on_request
+        self._random = Random(trial.seed)
+        self._open_conversations = len(workload.conversations)
+        block_size, token_bytes = trial.engine.block_size, trial.engine.hardware.kv_bytes_per_token
+        store = TierStore(trial.shared_store, block_size, token_bytes) if trial.shared_store else None
+        self.engines = {
+            f"{role}-{index}": Engine(self.clock, _config(trial, role), f"{role}-{index}", shared_store=store)
+            for index, role in enumerate(trial.split.roles)
+        }
+        self.routers = [VirtualRouter(self.clock, self.engines, trial, trial.seed + i) for i in range(trial.routers)]
+        for router in self.routers if trial.routers > 1 else ():
+            router.placer.on_note = partial(self._pass_on, router)
+        self._check_context()
+
+    def run(self, name: str, objective: Objective) -> Summary:
+        speed = self._trial.speed
+        for conversation in self._workload.conversations:
+            self.clock.call_at(conversation.start_s / speed, partial(self._ask, conversation, 0))
+        for outside in self._workload.outside:
+            self.clock.call_at(outside.start_s / speed, partial(self._bypass, outside))
+        self._tick()
+        if self._trial.feed is not None:
+            self._publish(self._trial.feed)
+        self.clock.run()
+        preemptions = sum(engine.counters.preemptions for engine in self.engines.values())
+        return summarize(name, self.outcomes, objective, preemptions)
+
+    def _check_context(self) -> None:
+        turns = [turn for conversation in self._workload.conversations for turn in conversation.turns]
+        turns += [outside.turn for outside in self._workload.outside]
+        longest = max(turn.prompt_tokens + turn.output_tokens for turn in turns)
+        context = min(engine.config.context_tokens for engine in self.engines.values())
+        if longest > context:
+            raise UsageError(
+                f"a request of {longest} tokens doesn't fit in an engine that holds {context};"
+                " lower --max-context or --outside-tokens, or raise --kv-tokens"
+            )
+
+    def _ask(self, conversation: Conversation, index: int) -> None:
+        turn = conversation.turns[index]
+        demand, hashes = demand_of(turn, conversation.session), turn.block_ids(self._trial.engine.block_size)
+        call = Call(turn, demand, hashes, self.clock.now(), partial(self._answered, conversation, index))
+        self._random.choice(self.routers).take(call)
+
+    def _answered(self, conversation: Conversation, index: int, call: Call) -> None:
+        now, speed, turn = self.clock.now(), self._trial.speed, call.turn
+        ttft_s = None if call.first_token_at is None else (call.first_token_at - call.arrived_at) * speed
+        start_s, total_s = call.arrived_at * speed, (now - call.arrived_at) * speed
+        output_tokens = 0 if call.error else turn.output_tokens
+        self.outcomes.append(
+            Outcome(start_s, turn.prompt_tokens, output_tokens, ttft_s, total_s, call.cached_tokens, call.error)
+        )
+        self._on_request()
+        if index + 1 < len(conversation.turns):
+            think_s = conversation.turns[index + 1].think_s / speed
+            self.clock.call_at(now + think_s, partial(self._ask, conversation, index + 1))
+        else:
+            self._open_conversations -= 1
+
+    def _bypass(self, outside: OutsideRequest) -> None:
+        targets = [engine for engine in self.engines.values() if engine.config.role != "prefill"]
+        turn = outside.turn
+        hashes = turn.block_ids(self._trial.engine.block_size)
+        request = Request(f"outside-{outside.start_s}", turn.prompt_tokens, turn.output_tokens, hashes, _ignore)
+        targets[outside.engine % len(targets)].submit(request)
+
+    def _tick(self) -> None:
+        for router in self.routers:
+            router.tick()
+        if self._open_conversations:
+            self.clock.call_at(self.clock.now() + _TICK_S, self._tick)
+
+    def _publish(self, feed: Feed) -> None:
+        now, arrivals_s = self.clock.now(), max(self._workload.conversations[-1].start_s, 1.0) / self._trial.speed
+        if self._open_conversations and now < feed.lost_at_frac * arrivals_s:
+            records = [(name, engine.state()) for name, engine in self.engines.items()]
+            self.clock.call_at(now + feed.delay_s, partial(self._deliver, records))
+            self.clock.call_at(now + feed.period_s, partial(self._publish, feed))
+
+    def _deliver(self, records: list[tuple[str, EngineState]]) -> None:
+        for router in self.routers:
+            router.fleet.receive(records, self.clock.now())
+
+    def _pass_on(self, sender: VirtualRouter, note: Note) -> None:
+        heard_at = self.clock.now() + _NOTE_DELAY_S
+        for router in self.routers:
+            if router is not sender:
+                self.clock.call_at(heard_at, partial(router.placer.peers.apply, note, heard_at))
+
+
+def _config(trial: Trial, role: Role) -> EngineConfig:
+    engine = trial.engine
+    return replace(
+        engine,
+        role=role,
+        seed=trial.seed,
+        hardware=engine.hardware.scaled(trial.speed),
+        lease_s=engine.lease_s / trial.speed,
+        kv_tokens=(trial.decode_kv_tokens if role == "decode" else None) or engine.kv_tokens,
+    )
+
+
+def _ignore(request: Request, tokens: int) -> None:
+    """Nobody waits for the answer to an outside request."""
