@@ -1,6 +1,7 @@
 """One target: what was declared about it, what it reports, and what the router has sent it."""
 
 from engine_state.record import EngineState
+from router.fleet.booking import Leg
 from router.fleet.estimate import reported_load, shadow_load
 from router.fleet.health import Health
 from router.fleet.ledger import Ledger
@@ -9,6 +10,7 @@ from router.fleet.reports import Report, merged
 from router.fleet.spec import EngineSpec, Role
 from router.fleet.speed import Speed
 
+ALL_LEGS: frozenset[Leg] = frozenset({"prefill", "decode", "local"})
 _SHORTEST_HOLD_S = 10.0
 
 
@@ -28,6 +30,7 @@ class Engine:
         self.role: Role = spec.role
         self.serial = serial
         self.dialect = dialect
+        self.legs = ALL_LEGS  # those that its connector accepts; its role narrows them further
         self.draining = False
         self.models: dict[str, dict[str, object]] = {}  # its /v1/models entries by id; empty until they are known
         self.health = Health()
@@ -47,6 +50,12 @@ class Engine:
 
     def serves(self, model: str | None) -> bool:
         return not model or not self.models or model in self.models
+
+    def family(self, model: str | None) -> tuple[str, str | None]:
+        """KV for this model passes only between engines that agree here: one dialect, and one base model."""
+        if not model:
+            return self.dialect, next(iter(self.models), None)
+        return self.dialect, str(self.models.get(model, {}).get("parent") or model)
 
     def observe(self, state: EngineState, source: Source, now: float) -> None:
         report = Report.of(state, source, now)
