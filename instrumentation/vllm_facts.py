@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ _LAUNCH_VARIABLE = "_ENGINE_STATE_VLLM_LAUNCH"
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 _LEASE_VARIABLES = {"Nixl": "VLLM_NIXL_ABORT_REQUEST_TIMEOUT", "Mooncake": "VLLM_MOONCAKE_ABORT_REQUEST_TIMEOUT"}
 _SECONDARY_TIERS = {"fs": "disk", "obj": "shared"}
-_WINDOWED_SPECS = {"SlidingWindowSpec", "ChunkedLocalAttentionSpec"}
+_WINDOWED_KINDS = {"SlidingWindow", "ChunkedLocalAttention"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,33 +64,48 @@ def facts_of(scheduler: Any, launch: Launch) -> EngineState:
     facts.gpu_blocks_total = scheduler.kv_cache_manager.block_pool.num_gpu_blocks - 1  # one is the null block
     facts.max_running = getattr(scheduler, "max_num_active_reqs", scheduler.max_num_running_reqs)
     facts.max_step_tokens = scheduler.max_num_scheduled_tokens
-    groups = scheduler.kv_cache_config.kv_cache_groups
-    facts.kv_bytes_per_token = _worker_bytes_per_token(groups) * parallel.world_size or None
-    facts.prefix_reuse = _prefix_reuse(config.cache_config, groups)
-    if connectors := _connectors(config.kv_transfer_config, scheduler.connector):
-        chosen = next(filter(_lease_s, connectors), connectors[0])  # the point-to-point one, if any
-        facts.kv_connector, facts.kv_lease_s = chosen.name, _lease_s(chosen)
-        facts.tiers = tuple(tier for connector in connectors for tier in _tiers(connector)) or None
+    for add_details in (_add_cache, _add_connector):
+        with suppress(AttributeError):  # these move between versions, and the signals are worth having without them
+            add_details(facts, scheduler)
     return facts
 
 
+def _add_cache(facts: EngineState, scheduler: Any) -> None:
+    config, groups = scheduler.vllm_config, scheduler.kv_cache_config.kv_cache_groups
+    facts.kv_bytes_per_token = _worker_bytes_per_token(groups) * config.parallel_config.world_size or None
+    facts.prefix_reuse = _prefix_reuse(config.cache_config, groups)
+
+
+def _add_connector(facts: EngineState, scheduler: Any) -> None:
+    if connectors := _connectors(scheduler.vllm_config.kv_transfer_config, scheduler.connector):
+        chosen = next(filter(_lease_s, connectors), connectors[0])  # the point-to-point one, if any
+        facts.kv_connector, facts.kv_lease_s = chosen.name, _lease_s(chosen)
+        facts.tiers = tuple(tier for connector in connectors for tier in _tiers(connector)) or None
+
+
 def _kinds(group: Any) -> set[str]:
-    return {kind.__name__ for kind in type(group.kv_cache_spec).__mro__}
+    """Such as "Mamba". From 0.35 it is a group's manager that tells, and no longer its spec."""
+    telling = getattr(group, "manager_cls", None) or type(group.kv_cache_spec)
+    return {kind.__name__.removesuffix("Spec").removesuffix("Manager") for kind in telling.__mro__}
+
+
+def _layer_specs(group: Any) -> list[Any]:
+    if hasattr(group, "kv_cache_specs"):  # from 0.35
+        return list(group.kv_cache_specs.values())
+    return [group.kv_cache_spec] * len(group.layer_names)
 
 
 def _worker_bytes_per_token(groups: list[Any]) -> float:
-    growing = (group for group in groups if "MambaSpec" not in _kinds(group))
-    return float(
-        sum(len(g.layer_names) * g.kv_cache_spec.page_size_bytes / g.kv_cache_spec.block_size for g in growing)
-    )
+    growing = (spec for group in groups if "Mamba" not in _kinds(group) for spec in _layer_specs(group))
+    return float(sum(spec.page_size_bytes / spec.block_size for spec in growing))
 
 
 def _prefix_reuse(cache: Any, groups: list[Any]) -> str:
     if not cache.enable_prefix_caching:
         return "none"
     kinds = set().union(*map(_kinds, groups))
-    snapshots = "MambaSpec" in kinds and cache.mamba_cache_mode != "all"
-    if not snapshots and not kinds & _WINDOWED_SPECS:
+    snapshots = "Mamba" in kinds and getattr(cache, "mamba_cache_mode", None) != "all"
+    if not snapshots and not kinds & _WINDOWED_KINDS:
         return "block"
     interval = getattr(cache, "prefix_cache_retention_interval", None)
     if interval:

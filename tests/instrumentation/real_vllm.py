@@ -1,6 +1,5 @@
 """vLLM's own Scheduler with no model. Needs a Python that has vLLM; run as a module, it plays every scenario."""
 
-import importlib
 import json
 import os
 import tempfile
@@ -14,10 +13,11 @@ from vllm import SamplingParams
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata
 from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -54,6 +54,13 @@ class PullConnector(KVConnectorBase_V1):
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = None  # the worker's side
 
 
+def cache_group():
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 64, "dtype": torch.float32}
+    if hasattr(caches, "FullAttentionSpec"):  # before 0.35
+        return caches.KVCacheGroupSpec(["layer"], caches.FullAttentionSpec(**shape))
+    return caches.KVCacheGroup({"layer": caches.AttentionSpec(**shape)}, managers.FullAttentionManager.config(), BLOCK)
+
+
 class Engine:
     def __init__(self, *, overlap=False, blocks=4097, step_tokens=2048, max_running=256):
         with tempfile.TemporaryDirectory() as folder:
@@ -75,13 +82,11 @@ class Engine:
             )
         config.scheduler_config.async_scheduling = overlap  # afterwards, or the CPU platform would switch it off
         config.cache_config.num_gpu_blocks = blocks
-        managers = importlib.import_module("vllm.v1.core.single_type_kv_cache_manager")
         getattr(managers, "register_all_kvcache_specs", id)(config)
         init_none_hash(sha256)
-        spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=64, dtype=torch.float32)
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             vllm_config=config,
-            kv_cache_config=KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layer"], spec)]),
+            kv_cache_config=caches.KVCacheConfig(blocks, [], [cache_group()]),
             structured_output_manager=StructuredOutputManager(config),
             block_size=BLOCK,
         )

@@ -195,7 +195,7 @@ def test_the_double_has_nothing_that_sglang_lacks():
     assert public(Scheduler, Scheduler()) <= scheduler
     assert public(Req) <= members("Req", "managers/schedule_batch.py", "managers/req.py")
     assert public(batch()) <= members("ScheduleBatch", "managers/schedule_batch.py")
-    assert public(batch().forward_mode) <= members("ForwardMode", "model_executor/forward_batch_info.py")
+    assert public(batch().forward_mode) <= members("ForwardMode", "model_executor/forward_*.py")
     pools = "managers/scheduler_components/pool_stats_observer.py"
     assert "get_pool_stats" in members("SchedulerPoolStatsObserver", pools)
     assert "get_max_pool_usage" in members("PoolStats", pools)

@@ -131,6 +131,12 @@ def test_prefix_reuse(start, records, spec, cache, expected):
     assert records.fresh().prefix_reuse == expected
 
 
+def test_an_unknown_cache_layout_costs_only_its_own_fields(start, records):
+    start(specs=(object,))
+    record = records.fresh()
+    assert (record.kv_bytes_per_token, record.prefix_reuse, record.gpu_blocks_total) == (None, None, 4096)
+
+
 def test_lease_and_tiers_inside_a_multi_connector(start, records):
     offload = {"cpu_bytes_to_use": 2.0**30, "secondary_tiers": [{"type": "fs"}, {"type": "example"}]}
     children = [
