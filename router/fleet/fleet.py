@@ -24,6 +24,7 @@ class Fleet:
         self._by_serial: dict[int, Engine] = {}
         self._by_name: dict[str, Engine] = {}
         self._last_serial = 0
+        self._models: set[str] | None = None
         self.ties = Ties(self._by_serial, self.ids, self.feed.stale_after_s)
 
     def __iter__(self) -> Iterator[Engine]:
@@ -37,6 +38,12 @@ class Fleet:
 
     def get(self, name: str) -> Engine | None:
         return self._by_name.get(name)
+
+    def lists(self, model: str | None) -> bool:
+        """Whether some engine names the model as its own. Any engine serves a request that names none."""
+        if self._models is None:
+            self._models = {name for engine in self for name in engine.models}
+        return not model or model in self._models
 
     def add(self, spec: EngineSpec) -> Engine:
         """Raises ValueError for an engine that is already a member."""
@@ -64,6 +71,7 @@ class Fleet:
 
     def changed(self) -> None:
         self.version += 1
+        self._models = None
         self.ties.membership_changed()
 
     def cache_lost(self, engine: Engine) -> None:

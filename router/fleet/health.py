@@ -23,7 +23,8 @@ class Health:
         self.status: Status = "suspect"
         self.cause = "has not been probed yet"
         self.hung = False
-        self._was_up = False
+        self.gone = False  # it refused a connection, so it will be back with an empty cache
+        self.was_up = False
         self._failed_probes = 0
         self._probed_at = self._next_probe_due = float("-inf")
         self._failed_requests = 0
@@ -49,7 +50,7 @@ class Health:
         self._probed_at, self._next_probe_due = sent_at, next_due
 
     def probe_passed(self, now: float) -> None:
-        self._failed_probes = 0
+        self._failed_probes, self.gone = 0, False
         if self.hung:
             return
         if now >= self._penalty_until:
@@ -87,7 +88,7 @@ class Health:
             self._become("suspect", "is failing requests")
 
     def refused(self, cause: str) -> None:
-        self.hung = False
+        self.hung, self.gone = False, True
         self._become("down", cause)
 
     def found_hung(self) -> None:
@@ -95,9 +96,9 @@ class Health:
         self._become("down", "has work but makes no progress")
 
     def _come_up(self, now: float) -> None:
-        if self.status != "up" and self._was_up:
+        if self.status != "up" and self.was_up:
             self._recovering_until, self._window = now + _RECOVERY_S, _FIRST_WINDOW
-        self._was_up = True
+        self.was_up = True
         self._become("up", "")
 
     def _become(self, status: Status, cause: str) -> None:

@@ -1,7 +1,7 @@
 """What an operator says about an engine."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from router.fleet.address import Address, parse_address
@@ -28,6 +28,9 @@ class EngineSpec:
     @property
     def rank_header(self) -> bytes:
         return b"" if self.rank is None else b"x-data-parallel-rank: %d\r\n" % self.rank
+
+    def ranks(self, count: int) -> "list[EngineSpec]":
+        return [self] if count == 1 else [replace(self, rank=rank) for rank in range(count)]
 
 
 def parse_spec(text: str, role: Role) -> EngineSpec:

@@ -57,6 +57,10 @@ class History:
     error_code: str | None = None  # of an error that the router made
     usage: Usage | None = None  # the answering leg's
 
+    def prompt_usage(self) -> Usage | None:
+        """From the leg that computed the prompt."""
+        return (self.attempts[-1].prefill_usage or self.usage) if self.attempts else None
+
 
 class Observer:
     """Called on the event loop. Every request is ended exactly once, and begun only if it was understood."""

@@ -1,5 +1,6 @@
 """The routes that are forwarded to engines. No other path ever reaches one."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,3 +40,14 @@ ROUTES = {
         *[Route(path, "none") for path in _TOKENIZING],
     )
 }
+
+_STORED = {
+    "GET": re.compile(r"/v1/responses/[\w-]{1,200}", re.ASCII),
+    "POST": re.compile(r"/v1/responses/[\w-]{1,200}/cancel", re.ASCII),
+}
+
+
+def route_for(method: str, path: str) -> Route | None:
+    if method == "POST" and path in ROUTES:
+        return ROUTES[path]
+    return STORED_RESPONSE if method in _STORED and _STORED[method].fullmatch(path) else None

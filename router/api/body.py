@@ -1,0 +1,109 @@
+"""The top level of a request's JSON body. Values stay the client's bytes, and only the engine validates them."""
+
+import codecs
+import re
+
+import msgspec
+
+from router.errors import RequestError
+from router.handoff.dialects import TRANSFER_FIELDS
+
+MAX_FIELDS = 1024
+_LONGEST_VALUE = 1024
+
+Fields = dict[str, msgspec.Raw]
+
+_decode_fields = msgspec.json.Decoder(Fields).decode
+_decode_one_item = msgspec.json.Decoder(tuple[msgspec.Raw]).decode
+_decode = msgspec.json.Decoder().decode
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+_NOT_PARSED = object()
+
+
+class _Tool(msgspec.Struct):
+    type: str = "function"
+
+
+def read_fields(body: bytes) -> tuple[Fields, bytes]:
+    """The fields, and the body to send on: the same one, unless it held transfer fields."""
+    body = body.removeprefix(codecs.BOM_UTF8)
+    try:
+        fields = _decode_fields(body)
+    except msgspec.ValidationError:
+        raise RequestError(400, "invalid_json", "the body must be a JSON object") from None
+    except ValueError as error:
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        raise RequestError(400, "invalid_json", f"the body is not valid JSON: {reason}") from None
+    except RecursionError:
+        raise RequestError(400, "nested_too_deep", "the body is nested too deeply") from None
+    if len(fields) > MAX_FIELDS:
+        raise RequestError(400, "too_many_fields", f"the body has more than {MAX_FIELDS} fields")
+    return fields, msgspec.json.encode(fields) if _strip_transfer_fields(fields) else body
+
+
+def value_of(fields: Fields, name: str) -> object:
+    """A small field's value; None if it is absent. One that is too long to be a setting equals nothing."""
+    raw = fields.get(name)
+    if raw is None:
+        return None
+    try:
+        return _decode(raw) if len(raw) <= _LONGEST_VALUE else _NOT_PARSED
+    except (ValueError, RecursionError):
+        return _NOT_PARSED
+
+
+def shares_one_handoff(fields: Fields) -> bool:
+    """False if the engine would run several sequences, or needs the prompt's own logits. In doubt, False."""
+    if not _SPOILERS.isdisjoint(fields):
+        if any(value_of(fields, name) not in (None, 1) for name in _COUNTS):
+            return False
+        if any(value_of(fields, name) not in (None, False) for name in _SWITCHES):
+            return False
+        if any(value_of(fields, name) is not None for name in _OPTIONS):
+            return False
+        echoes = value_of(fields, "echo") not in (None, False)
+        if echoes and (value_of(fields, "logprobs") is not None or value_of(fields, "max_tokens") == 0):
+            return False
+    prompt = fields.get("prompt")
+    return prompt is None or not _LIST_OF_PROMPTS.match(prompt) or _is_one_item(prompt)
+
+
+def calls_own_tools(fields: Fields) -> bool:
+    """A Responses engine runs tools other than functions itself, and generates again after each."""
+    try:
+        tools = msgspec.json.decode(fields.get("tools", b"null"), type=list[_Tool] | None)
+    except (ValueError, RecursionError):
+        return True
+    return any(tool.type != "function" for tool in tools or ())
+
+
+_COUNTS = ("n", "best_of")
+_SWITCHES = ("use_beam_search", "background")
+_OPTIONS = ("prompt_logprobs", "prompt_embeds", "previous_response_id")
+_SPOILERS = frozenset({*_COUNTS, *_SWITCHES, *_OPTIONS, "echo"})
+
+
+def _is_one_item(raw: msgspec.Raw) -> bool:
+    try:
+        _decode_one_item(raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _strip_transfer_fields(fields: Fields) -> bool:
+    found = TRANSFER_FIELDS.intersection(fields)
+    for name in found:
+        del fields[name]
+    if "vllm_xargs" not in fields:
+        return bool(found)
+    try:
+        extra = _decode_fields(fields["vllm_xargs"])  # vLLM copies these beside the transfer fields
+    except msgspec.ValidationError:
+        return bool(found)
+    except (ValueError, RecursionError):
+        raise RequestError(400, "invalid_json", "vllm_xargs has a name that is not valid text") from None
+    if TRANSFER_FIELDS.isdisjoint(extra):
+        return bool(found)
+    fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode({k: v for k, v in extra.items() if k not in TRANSFER_FIELDS}))
+    return True

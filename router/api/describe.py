@@ -1,0 +1,52 @@
+"""Turns what a client sent into a request: its size, prefix, model, session and the headers that are passed on."""
+
+from collections.abc import Mapping
+
+from router.api.body import Fields, calls_own_tools, read_fields, shares_one_handoff, value_of
+from router.handoff.request import Request
+from router.handoff.routes import RESPONSES, Route
+from router.placement.prompt import PromptReader
+
+_NOT_PASSED_ON = frozenset(
+    b"""accept-encoding connection content-encoding content-length content-type cookie expect host http2-settings
+    keep-alive proxy-authorization proxy-connection te traceparent trailer transfer-encoding upgrade
+    x-data-parallel-rank x-request-id""".split()
+)
+_NOR_KEYS = _NOT_PASSED_ON | {b"authorization", b"x-api-key"}
+
+
+def describe(route: Route, body: bytes, headers: Mapping[bytes, bytes], lines: bytes, prompts: PromptReader) -> Request:
+    """Raises RequestError."""
+    fields, body = read_fields(body)
+    model = value_of(fields, "model")
+    demand = prompts.read(fields, model if isinstance(model, str) else None)
+    demand.streamed = value_of(fields, "stream") in (True, "true")
+    demand.session = _session(fields, headers)
+    if route.work == "generate":
+        demand.splittable = shares_one_handoff(fields) and not (route is RESPONSES and calls_own_tools(fields))
+        for name in route.length_fields:
+            if type(limit := value_of(fields, name)) is int and 0 < limit < 1 << 31:
+                demand.max_output_tokens = limit
+    else:
+        demand.splittable, demand.max_output_tokens = False, 1
+    return Request(route, fields, body, lines, demand, route.path, priority=_priority(fields, headers))
+
+
+def header_lines(headers: Mapping[bytes, bytes], *, pass_key: bool) -> bytes:
+    dropped = _NOT_PASSED_ON if pass_key else _NOR_KEYS
+    return b"".join([b"%b: %b\r\n" % header for header in headers.items() if header[0] not in dropped])
+
+
+def _session(fields: Fields, headers: Mapping[bytes, bytes]) -> str | None:
+    if given := headers.get(b"x-session-id") or headers.get(b"x-user-id"):
+        return given.decode("latin-1")
+    named = value_of(fields, "session_id") or value_of(fields, "user")
+    return named if isinstance(named, str) else None
+
+
+def _priority(fields: Fields, headers: Mapping[bytes, bytes]) -> int:
+    try:
+        priority = int(headers[b"x-vllm-priority"]) if b"x-vllm-priority" in headers else value_of(fields, "priority")
+    except ValueError:
+        return 0
+    return priority if type(priority) is int and abs(priority) < 1 << 63 else 0

@@ -1,0 +1,93 @@
+"""The raw ASGI handler of the routes that are forwarded: read, describe, then the request's journey."""
+
+import itertools
+import re
+import secrets
+import time
+
+from starlette.types import Receive, Scope, Send
+
+from router.api.auth import check_client
+from router.api.body import value_of
+from router.api.describe import describe, header_lines
+from router.api.models import require_model
+from router.api.upload import HungUpError, Uploads
+from router.errors import RequestError
+from router.fleet.engine import Engine
+from router.handoff.history import History
+from router.handoff.journey import Journey, id_header, outcome_of
+from router.handoff.request import Request
+from router.handoff.routes import RESPONSES, STORED_RESPONSE, Route
+from router.handoff.stored import engine_holding
+from router.placement.demand import Demand, Prefix
+from router.service import Service
+from router.transport.client import Client, client_for
+from router.transport.server import check_head
+
+_USABLE_ID = re.compile(rb"[ -~]{1,200}")
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_CLOSE = (b"connection", b"close")
+
+
+class Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._uploads = Uploads(service.settings.max_payload_size, service.settings.upload_timeout_secs)
+        self._id_prefix, self._id_counts = secrets.token_hex(6), itertools.count()
+
+    async def handle(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        service, client, headers = self._service, client_for(scope, receive, send), dict(scope["headers"])
+        history, body = self._begin(route, headers), b""
+        try:
+            check_head(scope["headers"])
+            check_client(service.settings.client_api_key, headers)
+            body = await self._uploads.read(receive, headers)
+            request = await self._understand(route, scope, headers, body)
+        except HungUpError:
+            return
+        except RequestError as error:
+            await self._refuse(client, history, error)
+        else:
+            history.demand = request.demand
+            journey = Journey(service.context, request, client, history)
+            service.journeys.add(journey)
+            try:
+                await journey.run()
+            finally:
+                service.journeys.discard(journey)
+            if usage := history.prompt_usage():
+                service.prompts.learn(request.demand, usage)
+        finally:
+            self._uploads.drop(body)
+
+    def _begin(self, route: Route, headers: dict[bytes, bytes]) -> History:
+        given, parent = headers.get(b"x-request-id"), headers.get(b"traceparent")
+        name = given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._id_prefix}{next(self._id_counts):08x}"
+        return History(name, route.path, time.monotonic(), parent if parent and _TRACEPARENT.fullmatch(parent) else None)
+
+    async def _understand(self, route: Route, scope: Scope, headers: dict[bytes, bytes], body: bytes) -> Request:
+        service, settings = self._service, self._service.settings
+        lines = header_lines(headers, pass_key=settings.passes_client_key)
+        if route is STORED_RESPONSE:
+            query = scope["query_string"].decode("latin-1")
+            demand = Demand(1, Prefix(), max_output_tokens=1, streamed="stream=true" in query, splittable=False)
+            path, home = scope["path"] + (query and f"?{query}"), self._holder(scope["path"].split("/")[3])
+            return Request(route, {}, b"", lines, demand, path, scope["method"], home=home)
+        request = describe(route, body, headers, lines, service.prompts)
+        if not service.fleet.lists(request.demand.model):
+            await require_model(service, request.demand.model)
+        if route is RESPONSES and isinstance(earlier := value_of(request.fields, "previous_response_id"), str):
+            request.home = self._holder(earlier)
+        return request
+
+    def _holder(self, response_id: str) -> Engine:
+        if (engine := engine_holding(response_id, self._service.fleet)) is None:
+            raise RequestError(404, "response_not_found", f"no engine holds the response {response_id!r}")
+        return engine
+
+    async def _refuse(self, client: Client, history: History, error: RequestError) -> None:
+        history.ended_at, history.status, history.error_code = time.monotonic(), error.status, error.code
+        history.outcome = outcome_of(error.status)
+        self._service.context.observer.ended(history)
+        closing = [_CLOSE] if error.status == 408 else []
+        await client.respond(error.status, [*error.headers(), id_header(history), *closing], error.body())

@@ -1,0 +1,43 @@
+"""The routes that anyone may call, beside the inference ones."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from router.api.auth import check_client
+from router.api.describe import header_lines
+from router.api.models import ask_an_engine, known_models
+from router.errors import RequestError
+from router.service import Service
+
+
+def public_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.api_route("/health", methods=["GET", "HEAD"])
+    @routes.api_route("/liveness", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return JSONResponse({"status": "alive"})
+
+    @routes.api_route("/readiness", methods=["GET", "HEAD"])
+    async def readiness() -> Response:
+        if reason := service.why_unready():
+            return JSONResponse({"status": "not ready", "reason": reason}, 503)
+        return JSONResponse({"status": "ready"})
+
+    @routes.get("/v1/models")
+    async def models(request: Request) -> Response:
+        settings, headers = service.settings, dict(request.scope["headers"])
+        check_client(settings.client_api_key, headers)
+        if known := known_models(service):
+            return JSONResponse({"object": "list", "data": list(known.values())})
+        reply = await ask_an_engine(service, header_lines(headers, pass_key=settings.passes_client_key))
+        return Response(reply.body, reply.status, media_type="application/json")
+
+    @routes.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Response:
+        check_client(service.settings.client_api_key, dict(request.scope["headers"]))
+        if (entry := known_models(service).get(name)) is None:
+            raise RequestError(404, "model_not_found", f"the model {name[:200]!r} does not exist")
+        return JSONResponse(entry)
+
+    return routes

@@ -1,0 +1,42 @@
+"""The `pd-router` command. Each subcommand is a module with `main(argv) -> int`, imported only when it is run."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from router.errors import UsageError
+
+_COMMANDS = {
+    "serve": ("router.serve", "route requests to engines"),
+    "demo": ("router.simulation.demo", "watch it route, over simulated engines"),
+    "doctor": ("router.doctor", "check a fleet, with the flags of serve"),
+    "simulate": ("router.simulation.simulate", "compare policies on a trace, in virtual time"),
+    "replay": ("router.simulation.replay", "send a trace to any OpenAI endpoint"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _run(arguments)
+    except UsageError as error:
+        print(f"pd-router: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else "--help"
+    if first in ("-h", "--help"):
+        print("usage: pd-router COMMAND [--help]\n\nAn OpenAI-compatible prefill/decode router.\n")
+        print("\n".join(f"  {name:10}{summary}" for name, (_, summary) in _COMMANDS.items()))
+        return 0
+    if first in ("-V", "--version"):
+        print("pd-router", metadata.version("pd-router"))
+        return 0
+    command, flags = ("serve", arguments) if first.startswith("-") else (first, arguments[1:])
+    if command not in _COMMANDS:
+        raise UsageError(f"no command is named {command!r}; choose from {', '.join(_COMMANDS)}")
+    status: int = import_module(_COMMANDS[command][0]).main(flags)
+    return status

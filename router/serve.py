@@ -1,0 +1,157 @@
+"""`pd-router serve`: listens, and on SIGTERM goes unready, finishes its streams and exits."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import uvicorn
+import uvloop
+
+from router.api.app import App
+from router.errors import RequestError, UsageError
+from router.service import Service
+from router.settings import Settings, load_settings
+from router.transport.server import ClientConnection, ConnectionLimits
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
+_SPARE_FILES = 64
+_SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    @property
+    def connections(self) -> list[ClientConnection]:
+        return cast(list[ClientConnection], list(self.server_state.connections))
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:
+            now = time.monotonic()
+            for connection in self.connections:
+                connection.check(now)
+        return await super().on_tick(counter)
+
+
+@dataclass(frozen=True, slots=True)
+class Listening:
+    service: Service
+    url: str
+    _server: _Server
+    _task: "asyncio.Task[None]"
+
+    async def drain(self) -> None:
+        """Unready at once, closed to new connections after the delay, and done within the grace period."""
+        settings = self.service.settings
+        self.service.draining = True
+        logger.info("shutting down, with %d requests open", len(self.service.journeys))
+        await asyncio.sleep(settings.shutdown_delay_secs)
+        self._server.should_exit = True
+        await asyncio.wait([self._task], timeout=settings.shutdown_grace_period_secs)
+
+    async def _stop(self) -> None:
+        self._server.should_exit = True
+        for journey in self.service.journeys:
+            journey.stop(_SHUTTING_DOWN)
+        await asyncio.wait([self._task], timeout=1.0)
+        for connection in self._server.connections:
+            connection.transport.abort()
+        await self._task
+
+
+@asynccontextmanager
+async def listening(settings: Settings) -> AsyncIterator[Listening]:
+    """The whole router, on the running loop. On leaving, open requests end in an error unless it was drained."""
+    service = Service(settings)
+    server = _Server(_config(service))
+    with _bind(settings.host, settings.port) as listener:
+        host, port = listener.getsockname()[:2]
+        url = f"{'https' if settings.tls_cert_path else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        async with service.running():
+            router = Listening(service, url, server, asyncio.create_task(server.serve([listener])))
+            try:
+                yield router
+            finally:
+                await router._stop()
+
+
+def main(argv: Sequence[str]) -> int:
+    settings = load_settings(argv)
+    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    uvloop.run(_serve(settings))
+    return 0
+
+
+async def _serve(settings: Settings) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with listening(settings) as router:
+        logger.info("listening on %s, with %d engines", router.url, len(router.service.fleet))
+        gc.freeze()  # so that a full collection doesn't walk every imported module while streams wait
+        await signalled.wait()
+        signalled.clear()
+        draining = asyncio.create_task(router.drain())
+        draining.add_done_callback(lambda _: signalled.set())
+        await signalled.wait()  # a second signal cuts the drain short
+        draining.cancel()
+
+
+def _config(service: Service) -> uvicorn.Config:
+    settings = service.settings
+    limits = ConnectionLimits(_capacity(settings.max_connections, len(service.fleet)), settings.upload_timeout_secs)
+    config = uvicorn.Config(
+        App(service),
+        http=cast(Any, partial(ClientConnection, limits=limits)),
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        ssl_certfile=settings.tls_cert_path,
+        ssl_keyfile=settings.tls_key_path,
+    )
+    if settings.tls_key_path and not settings.tls_cert_path:
+        raise UsageError("--tls-key-path needs --tls-cert-path")
+    try:
+        config.load()
+    except OSError as error:
+        raise UsageError(f"can't load the certificate {settings.tls_cert_path} and its key: {error}") from None
+    return config
+
+
+def _capacity(wanted: int, engines: int) -> int:
+    """Raises the limit on open files as far as it goes. A request holds two sockets."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 20 if hard == resource.RLIM_INFINITY else hard, hard))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    capacity = min(wanted, max((files - _SPARE_FILES - 2 * engines) // 2, 1))
+    logger.info("room for %d client connections, with a limit of %d open files", capacity, files)
+    return capacity
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"can't listen on {host}:{port}: {error}; change --host or --port") from None

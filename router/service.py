@@ -1,0 +1,178 @@
+"""Puts the router's parts together from its settings, and keeps their clocks ticking."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from engine_state.stores import StoreUriError
+from router.errors import UsageError
+from router.fleet.engine import FeedStatus
+from router.fleet.feed import Feed
+from router.fleet.fleet import Fleet
+from router.fleet.notices import Notices
+from router.fleet.probes import ProbeLimits, Prober
+from router.handoff.admission import Admission, QueueLimits
+from router.handoff.context import Context, RequestLimits
+from router.handoff.dialects import DEFAULT_DIALECT, DIALECTS
+from router.handoff.failure import RetryBudget
+from router.handoff.history import Observer
+from router.handoff.journey import Journey
+from router.handoff.release import Releaser
+from router.placement.offer import Rules
+from router.placement.placer import Placer
+from router.placement.policies import make_policy
+from router.placement.pools import can_split
+from router.placement.prompt import PromptReader
+from router.settings import Settings
+from router.transport.links import Links
+from router.transport.tls import engine_tls
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_FIRST_PROBES_S = 1.0
+_REUSE_RULE = re.compile(r"(?:(.+)=)?(none|block|prompt_end|interval:[1-9]\d*)")
+
+
+class Service:
+    """Making one touches no socket and no file but certificates. It raises UsageError."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.draining = False
+        self.journeys: set[Journey] = set()
+        self.fleet = _fleet(settings)
+        self.prompts = PromptReader()
+        rules = _rules(settings)
+        policy = make_policy(settings.policy, rules, settings.prefill_policy, settings.decode_policy)
+        self.placer = Placer(self.fleet, policy, rules)
+        self.links = _links(settings)
+        self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
+        self.feed = _feed(settings, self.fleet)
+        self.observer = Observer()
+        self.context = Context(
+            self.placer,
+            Admission(self.placer, _queue_limits(settings)),
+            self.links,
+            {name: dialect(self.links) for name, dialect in DIALECTS.items()},
+            Releaser(self.placer, self.links, self.observer),
+            RetryBudget(),
+            self.observer,
+            _request_limits(settings),
+        )
+        notices = Notices(self.fleet, expects_state=self.feed is not None)
+        self.chores: list[Callable[[], Awaitable[None]]] = [self._tick, self.prober.run, notices.run]
+        if self.feed is not None:
+            self.chores.append(self.feed.run)
+
+    def why_unready(self) -> str | None:
+        if self.draining:
+            return "shutting down"
+        pools = self.placer.pools(None)
+        prefill, decode, alone = (
+            [e for e in pool if e.health.was_up and e.health.status != "down" and not e.draining]
+            for pool in (pools.prefill, pools.decode, pools.alone)
+        )
+        if can_split(prefill, decode) or any(e.role != "decode" or not pools.prefill for e in alone):
+            return None
+        return "no prefill engine is up" if decode else "no engine that can answer is up"
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Runs the chores. It waits a moment for the first probes, but starts whether or not engines answer."""
+        tasks = [asyncio.create_task(_keep_running(chore)) for chore in self.chores]
+        try:
+            deadline = time.monotonic() + _FIRST_PROBES_S
+            while time.monotonic() < deadline and any(engine.health.status == "suspect" for engine in self.fleet):
+                await asyncio.sleep(0.01)
+            yield
+        finally:
+            if releases := self.context.releaser.pending:
+                await asyncio.wait(releases, timeout=1.0)
+            for task in (*tasks, *releases):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self.links.close_idle(older_than_s=0)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            self.fleet.tick(now)
+            self.context.admission.wake(now)
+            for journey in self.journeys:
+                journey.check(now)
+            self.links.close_idle()
+
+
+async def _keep_running(chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await chore()
+        except Exception:
+            logger.exception("a background task failed, and starts again in 5 s")
+            await asyncio.sleep(5)
+
+
+def _fleet(settings: Settings) -> Fleet:
+    feed = FeedStatus(settings.engine_state_stale_secs, steers=settings.engine_state_mode != "compare")
+    fleet = Fleet(feed, hung_after_s=settings.hung_after_secs, dialect=settings.kv_connector or DEFAULT_DIALECT)
+    try:
+        for spec in settings.engine_specs():
+            fleet.add(spec)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return fleet
+
+
+def _feed(settings: Settings, fleet: Fleet) -> Feed | None:
+    if settings.engine_state_uri is None and settings.engine_state_mode == "compare":
+        raise UsageError("--engine-state-mode compare needs --engine-state-uri")
+    if settings.engine_state_uri is None or settings.engine_state_mode == "off":
+        return None
+    try:
+        return Feed(settings.engine_state_uri, fleet)
+    except StoreUriError as error:
+        raise UsageError(f"--engine-state-uri: {error}") from None
+
+
+def _rules(settings: Settings) -> Rules:
+    prefix_reuse = {}
+    for text in settings.prefix_reuse:
+        if not (rule := _REUSE_RULE.fullmatch(text)):
+            raise UsageError(f"--prefix-reuse: expected [MODEL=]block, prompt_end or interval:N, not {text!r}")
+        prefix_reuse[rule[1] or "*"] = rule[2]
+    return Rules(
+        settings.disaggregate,
+        settings.big_prefill_threshold,
+        settings.kv_wall_frac,
+        settings.max_local_prefill_tokens,
+        prefix_reuse=prefix_reuse,
+    )
+
+
+def _links(settings: Settings) -> Links:
+    tls = engine_tls(settings.ca_cert_paths, settings.client_cert_path, settings.client_key_path)
+    return Links(connect_timeout_s=settings.connect_timeout_secs, tls=tls, key=settings.api_key)
+
+
+def _probe_limits(settings: Settings) -> ProbeLimits:
+    return ProbeLimits(settings.health_check_interval_secs, settings.health_check_timeout_secs, settings.kv_lease_secs)
+
+
+def _queue_limits(settings: Settings) -> QueueLimits:
+    return QueueLimits(settings.max_concurrent_requests, settings.queue_size, settings.queue_timeout_secs)
+
+
+def _request_limits(settings: Settings) -> RequestLimits:
+    return RequestLimits(
+        prefill_s=settings.prefill_timeout_secs,
+        first_token_s=settings.first_token_timeout_secs,
+        idle_s=settings.idle_timeout_secs,
+        total_s=settings.request_timeout_secs,
+        lease_s=settings.kv_lease_secs,
+        retries=settings.retries,
+    )

@@ -1,0 +1,134 @@
+"""The settings. A field `a_b` is the flag `--a-b`, the variable `PD_ROUTER_A_B` and the config key `a_b`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from router.fleet.spec import EngineSpec, Role, parse_spec
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Key = Annotated[str, Field(pattern=r"^[!-~]+$", repr=False)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    prefill: list[str] = []
+    """A prefill engine: [NAME=]URL [BOOTSTRAP_PORT|none]. Repeats."""
+    decode: list[str] = []
+    """A decode engine: [NAME=]URL. Repeats."""
+    engine: list[str] = []
+    """A mixed engine, which takes either leg or both. Repeats."""
+    worker_urls: list[str] = []
+    """Plain replicas that can't hand KV over."""
+    data_parallel_size: int = Field(1, ge=1, le=1024)
+    """Make each of an engine's data-parallel ranks a target of its own."""
+    kv_connector: Literal["nixl", "mooncake", "shared-store", "sglang", "trtllm"] | None = None
+    """How KV is handed over. By default what the engine reveals, or else nixl."""
+    disaggregate: Literal["auto", "always", "never"] | None = None
+    """By default always in dedicated pools, and auto for mixed engines."""
+
+    engine_state_uri: str | None = Field(None, repr=False)
+    """Where engines publish their state: file:///dev/shm/engine-state or redis://host:6379/0."""
+    engine_state_mode: Literal["on", "compare", "off"] = "on"
+    """compare routes without the live state, and reports what it would have changed."""
+    engine_state_stale_secs: Seconds = 2.0
+    """A record that hasn't changed for this long isn't used."""
+
+    policy: str = "cost"
+    """A built-in policy, or module:Class."""
+    prefill_policy: str | None = None
+    """Another policy for the prefill leg."""
+    decode_policy: str | None = None
+    """Another policy for the decode leg."""
+    big_prefill_threshold: int = Field(16_000, ge=1)
+    """An engine with this many tokens left in one prefill is stalled."""
+    kv_wall_frac: float = Field(0.90, gt=0, le=1)
+    """An engine that uses this share of its KV is full."""
+    max_local_prefill_tokens: int = Field(4096, ge=0)
+    """The most that a decode engine is chosen to prefill under --disaggregate auto."""
+    prefix_reuse: list[str] = []
+    """A hybrid model's cache rule, if its engine doesn't report it: [MODEL=]block|prompt_end|interval:N."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(30000, ge=0, le=65535)
+    """The port to listen on."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that is logged."""
+
+    client_api_key: list[Key] = Field([], repr=False)
+    """A key that clients must send. Repeats."""
+    admin_api_key: Key | None = Field(None, repr=False)
+    """The key for admin routes. Without one they answer only on loopback."""
+    api_key: Key | None = Field(None, repr=False)
+    """The key that is sent to engines."""
+    tls_cert_path: Path | None = None
+    """Serve HTTPS with this certificate."""
+    tls_key_path: Path | None = None
+    """Its private key, if that is in another file."""
+    ca_cert_paths: list[Path] = []
+    """Trust these authorities for engines, in place of the system's."""
+    client_cert_path: Path | None = None
+    """A certificate to show to engines."""
+    client_key_path: Path | None = None
+    """Its private key, if that is in another file."""
+
+    max_concurrent_requests: int | None = Field(None, ge=1)
+    """Queue requests beyond this many."""
+    queue_size: int = Field(1024, ge=0)
+    """Answer 429 when this many requests wait."""
+    queue_timeout_secs: Seconds = 60.0
+    """Answer 503 to a request that has waited this long."""
+    retries: int = Field(3, ge=0, le=16)
+    """More attempts after a failure, while the client has no bytes."""
+    kv_lease_secs: Seconds = 30.0
+    """How long a prefill engine holds unread KV, if its record doesn't say."""
+    connect_timeout_secs: Seconds = 3.0
+    """For a connection to an engine."""
+    prefill_timeout_secs: Seconds = 600.0
+    """For a prefill leg's reply."""
+    first_token_timeout_secs: Seconds = 600.0
+    """For a stream's first token."""
+    idle_timeout_secs: Seconds = 300.0
+    """Between a stream's events."""
+    request_timeout_secs: Seconds | None = None
+    """For a whole request. By default there is none."""
+    upload_timeout_secs: Seconds = 60.0
+    """For a request's headers to arrive, and again for its body."""
+    max_payload_size: int = Field(64 << 20, ge=1)
+    """The largest request body, in bytes."""
+    max_connections: int = Field(32_768, ge=1)
+    """The most client connections; fewer if the limit on open files is low."""
+    health_check_interval_secs: Seconds = 2.0
+    """Between probes of one engine."""
+    health_check_timeout_secs: Seconds = 5.0
+    """For a probe's reply."""
+    hung_after_secs: Seconds = 60.0
+    """An engine with work that takes no step for this long, and far longer than the work needs, is ejected."""
+    shutdown_delay_secs: float = Field(2.0, ge=0, allow_inf_nan=False)
+    """After SIGTERM, go on accepting requests for this long while unready."""
+    shutdown_grace_period_secs: float = Field(600.0, ge=0, allow_inf_nan=False)
+    """Then let open requests finish for this long."""
+
+    @property
+    def passes_client_key(self) -> bool:
+        """A client's key goes to the engines only if the router has no keys of its own."""
+        return not (self.api_key or self.client_api_key)
+
+    def engine_specs(self) -> list[EngineSpec]:
+        """Raises ValueError, naming the flag."""
+        declared: list[tuple[str, Role, list[str]]] = [
+            ("--prefill", "prefill", self.prefill),
+            ("--decode", "decode", self.decode),
+            ("--engine", "mixed", self.engine),
+            ("--worker-urls", "replica", self.worker_urls),
+        ]
+        specs = []
+        for flag, role, texts in declared:
+            try:
+                specs += [parse_spec(text, role) for text in texts]
+            except ValueError as error:
+                raise ValueError(f"{flag}: {error}") from None
+        return [rank for spec in specs for rank in spec.ranks(self.data_parallel_size)]
