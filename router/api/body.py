@@ -1,6 +1,7 @@
 """The top level of a request's JSON body. Values stay the client's bytes, and only the engine validates them."""
 
 import codecs
+import json
 import re
 
 import msgspec
@@ -10,6 +11,7 @@ from router.handoff.dialects import TRANSFER_FIELDS
 
 MAX_FIELDS = 1024
 _LONGEST_VALUE = 1024
+_LONGEST_LENIENT = 512 << 10
 
 Fields = dict[str, msgspec.Raw]
 
@@ -28,7 +30,7 @@ def read_fields(body: bytes) -> tuple[Fields, bytes]:
     """The fields, and the body to send on: the same one, unless it held transfer fields."""
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        fields = _decode_fields(body)
+        fields = _split(body)
     except msgspec.ValidationError:
         raise RequestError(400, "invalid_json", "the body must be a JSON object") from None
     except ValueError as error:
@@ -83,6 +85,20 @@ _OPTIONS = ("prompt_logprobs", "prompt_embeds", "previous_response_id")
 _SPOILERS = frozenset({*_COUNTS, *_SWITCHES, *_OPTIONS, "echo"})
 
 
+def _split(body: bytes) -> Fields:
+    try:
+        return _decode_fields(body)
+    except msgspec.DecodeError as error:
+        # Engines parse with Python's json, which also takes -Infinity and half an emoji. It is slow, hence the limit.
+        try:
+            document = json.loads(body.decode()) if len(body) <= _LONGEST_LENIENT else None
+        except ValueError:
+            raise error from None
+        if not isinstance(document, dict):
+            raise
+    return {name.encode().decode(): msgspec.Raw(json.dumps(value)) for name, value in document.items()}
+
+
 def _is_one_item(raw: msgspec.Raw) -> bool:
     try:
         _decode_one_item(raw)
@@ -105,5 +121,7 @@ def _strip_transfer_fields(fields: Fields) -> bool:
         raise RequestError(400, "invalid_json", "vllm_xargs has a name that is not valid text") from None
     if TRANSFER_FIELDS.isdisjoint(extra):
         return bool(found)
-    fields["vllm_xargs"] = msgspec.Raw(msgspec.json.encode({k: v for k, v in extra.items() if k not in TRANSFER_FIELDS}))
+    fields["vllm_xargs"] = msgspec.Raw(
+        msgspec.json.encode({k: v for k, v in extra.items() if k not in TRANSFER_FIELDS})
+    )
     return True

@@ -62,8 +62,12 @@ class Inference:
 
     def _begin(self, route: Route, headers: dict[bytes, bytes]) -> History:
         given, parent = headers.get(b"x-request-id"), headers.get(b"traceparent")
-        name = given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._id_prefix}{next(self._id_counts):08x}"
-        return History(name, route.path, time.monotonic(), parent if parent and _TRACEPARENT.fullmatch(parent) else None)
+        name = (
+            given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._id_prefix}{next(self._id_counts):08x}"
+        )
+        return History(
+            name, route.path, time.monotonic(), parent if parent and _TRACEPARENT.fullmatch(parent) else None
+        )
 
     async def _understand(self, route: Route, scope: Scope, headers: dict[bytes, bytes], body: bytes) -> Request:
         service, settings = self._service, self._service.settings

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from router.fleet.spec import EngineSpec, Role, parse_spec
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Key = Annotated[str, Field(pattern=r"^[!-~]+$", repr=False)]
+Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
 
 
 class Settings(BaseModel):

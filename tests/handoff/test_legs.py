@@ -29,7 +29,7 @@ async def test_both_legs_get_every_field_byte_for_byte_and_no_defaults():
         {"role": "tool", "tool_call_id": "c1", "content": [{"type": "text", "text": "42"}]},
         {"role": "future_role", "content": "x"},
     ]
-    odd = b'"x_new":{"a": [1.50, 1e400, 18446744073709551617, "\\u00e9\\ud83d"]}'
+    odd = b'"x_new":{"a": [1.50, 1e400, 18446744073709551617, "\\u00e9"]}'
     body = b'{"model":"sim","max_tokens":4,"messages":%b,%b}' % (json.dumps(messages).encode(), odd)
     async with pair() as (router, prefill, decode):
         assert (await router.http.post(CHAT, content=body)).status_code == 200
@@ -37,6 +37,13 @@ async def test_both_legs_get_every_field_byte_for_byte_and_no_defaults():
     assert odd in first.body and odd in second.body
     assert first.json["messages"] == messages
     assert second.json.keys() - json.loads(body).keys() == {"kv_transfer_params"}
+
+
+async def test_json_that_only_python_accepts_is_left_for_the_engine_to_judge():
+    body = completion(logit_bias={"5": float("-inf")}, x_cut="\ud83d")
+    async with pair() as (router, prefill, _):
+        await router.http.post(COMPLETIONS, content=json.dumps(body))
+        assert (body | {"max_tokens": 1}).items() <= prefill.generations[0].json.items()
 
 
 async def test_a_lone_engine_gets_the_clients_own_bytes():

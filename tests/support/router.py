@@ -1,10 +1,10 @@
 """The whole router, on real sockets and on the test's own loop.
 
-    async with pair() as (router, prefill, decode):                     # one engine of each role
-        reply = await router.http.post("/v1/completions", json=completion())
-    async with routed(prefill=[p], decode=[d1, d2], retries=0) as router:   # started engines, and any Settings field
-        router.openai, router.url, router.service, router.member(d1)
-        await until(lambda: ...); await router.settled()
+async with pair() as (router, prefill, decode):                     # one engine of each role
+    reply = await router.http.post("/v1/completions", json=completion())
+async with routed(prefill=[p], decode=[d1, d2], retries=0) as router:   # started engines, and any Settings field
+    router.openai, router.url, router.service, router.member(d1)
+    await until(lambda: ...); await router.settled()
 """
 
 import asyncio
