@@ -48,7 +48,7 @@ class Attempt:
         try:
             handoff = await self._context.dialects[source.dialect].begin(self._request, source)
         except TransportError as error:
-            raise LegError(source, "prefill", "reset", f"the hand-off couldn't begin: {error}") from None
+            raise self.prefill.error_for(error) from None
         if handoff.concurrent:
             return await self._together(handoff, self.prefill)
         return await self._in_turn(handoff, self.prefill)
@@ -80,7 +80,9 @@ class Attempt:
                 leg.close()
         if handoff is None or decode is None or (self._lease is not None and self._lease.read):
             return
-        if not decode.sent or 400 <= decode.reply.status < 500:
+        if decode.sent and not handoff.may_release_after(decode.reply):
+            self._context.observer.unclaimed(handoff.source, "left_to_engine")
+        elif not decode.sent or 400 <= decode.reply.status < 500:
             releaser.release(handoff, target)
         elif failure is not None and failure.cause in ("reset", "stale"):
             releaser.release_if_dead(handoff, target)
@@ -90,11 +92,13 @@ class Attempt:
             releaser.release(handoff, target, aborted=True)
 
     async def _in_turn(self, handoff: Handoff, prefill: Leg) -> Leg:
-        await prefill.send(handoff.prefill_body(), self._headers)
-        self._unclaimed = handoff
-        await prefill.answer()
+        headers, pinned = self._headers + handoff.prefill_headers(), handoff if handoff.pins else None
+        while not prefill.sent or (prefill.reply.status != 200 and handoff.amend(prefill.reply)):
+            await prefill.send(handoff.prefill_body(), headers)
+            self._unclaimed = pinned
+            await prefill.answer()
         accepted = handoff.accept(prefill.reply.body) if prefill.reply.status == 200 else prefill.reply
-        self._unclaimed = handoff if accepted is True else None
+        self._unclaimed = pinned if accepted is True else None
         if prefill.reply.status == 200:
             self._prefilled(prefill, handoff)
         if isinstance(accepted, Reply):
@@ -151,6 +155,7 @@ class Attempt:
     def _leg(self, assignment: Assignment) -> Leg:
         if self._request.route is RESPONSES:  # which takes its id from the body alone
             self._request.set("request_id", response_id(assignment.booking, assignment.engine))
+        self._context.dialects[assignment.engine.dialect].name_leg(self._request, assignment.booking.id)
         return Leg(self._context, self._request, assignment)
 
     def _prefilled(self, prefill: Leg, handoff: Handoff) -> None:

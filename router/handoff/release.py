@@ -77,11 +77,11 @@ class Releaser:
         return await self._release(handoff, target, 0.0)
 
     async def _release(self, handoff: Handoff, target: Engine, delay_s: float) -> Release:
-        body, headers = handoff.release_body(), handoff.request.headers
-        if body is None:
+        if (body := handoff.release_body()) is None:
             return "left_to_lease"
+        headers, model = handoff.request.headers + handoff.decode_headers(), handoff.request.demand.model
         await asyncio.sleep(delay_s)
-        pool = self._placer.pools(handoff.request.demand.model).decode
+        pool = [e for e in self._placer.pools(model).decode if e.family(model) == target.family(model)]
         others = [e for e in pool if e.health.status == "up" and e not in (target, handoff.source)]
         for engine in [target, *others][:_MAX_TRIES]:
             address, lines = engine.spec.address, headers + engine.spec.rank_header

@@ -1,6 +1,7 @@
 """Pools of connections, one for each engine address."""
 
 import asyncio
+import copy
 import errno
 import ssl
 import time
@@ -21,6 +22,12 @@ class Links:
         self._tls = tls
         self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
         self._idle: dict[Address, deque[Connection]] = {}
+
+    def without_key(self) -> "Links":
+        """The same pools, for a server that isn't meant to see the engines' key."""
+        links = copy.copy(self)
+        links._authorization = b""
+        return links
 
     async def send(self, address: Address, method: str, path: str, headers: bytes = b"", body: bytes = b"") -> Reply:
         """Returns once the request is on its way. `headers` are whole lines. Raises TransportError."""

@@ -1,10 +1,8 @@
 """One file for each connector. Nothing outside this package branches on an engine's or a connector's name."""
 
-from router.handoff.dialects.base import Dialect
-from router.handoff.dialects.nixl import Nixl
+from router.handoff.dialects.detect import DEFAULT_DIALECT, DIALECTS, Dialects
 
-DEFAULT_DIALECT = "nixl"
-DIALECTS: dict[str, type[Dialect]] = {"nixl": Nixl}
+__all__ = ["DEFAULT_DIALECT", "DIALECTS", "TRANSFER_FIELDS", "Dialects"]
 
 # Each names hosts for an engine to contact, or can stop its scheduler, so a client's own never pass.
 TRANSFER_FIELDS = frozenset(

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from router.fleet.engine import Engine
+from router.fleet.booking import Leg
+from router.fleet.engine import ALL_LEGS, Engine
 from router.handoff.request import Request
 from router.transport.links import Links
 from router.transport.reply import Reply
@@ -14,6 +15,7 @@ class Handoff(ABC):
 
     concurrent: ClassVar[bool] = False  # both legs are sent at once, and `accept` isn't called
     leased: ClassVar[bool] = False  # a read after the lease gives a wrong answer instead of an error
+    pins: ClassVar[bool] = True  # the prefill engine holds blocks until they are read
 
     def __init__(self, request: Request, source: Engine) -> None:
         self.request = request
@@ -22,6 +24,13 @@ class Handoff(ABC):
 
     @abstractmethod
     def prefill_body(self) -> bytes: ...
+
+    def prefill_headers(self) -> bytes:
+        return b""
+
+    def amend(self, refusal: Reply) -> bool:
+        """True if the prefill engine objected to something that `prefill_body` now leaves out."""
+        return False
 
     def accept(self, prefill_reply: bytes) -> bool | Reply:
         """Reads the prefill engine's 200: True if KV awaits a decode engine, or a Reply if this is the answer."""
@@ -37,11 +46,34 @@ class Handoff(ABC):
         """A /v1/completions body that makes a decode engine free the prefill engine's blocks, if there is one."""
         return None
 
+    def may_release_after(self, decode_reply: Reply) -> bool:
+        """Whether a release is harmless once a decode leg was sent, which may have freed the blocks already."""
+        return False
+
 
 class Dialect(ABC):
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, key: str | None = None) -> None:
         self.links = links
+        self.key = key  # for engines that want their hand-offs signed
+
+    def legs(self, engine: Engine) -> frozenset[Leg]:
+        return ALL_LEGS
+
+    def obstacle(self, request: Request) -> str | None:
+        """What keeps one hand-off from serving the request, in words for its sender."""
+        return None if request.demand.splittable else "this request"
+
+    def name_leg(self, request: Request, leg_id: str) -> None:  # noqa: B027 - most engines read X-Request-Id
+        """Puts the next leg's id where the engine will find it."""
 
     @abstractmethod
     async def begin(self, request: Request, source: Engine) -> Handoff:
-        """Raises RequestError for a request that it can't serve, and TransportError if `source` can't be asked."""
+        """Raises TransportError if `source` can't be asked."""
+
+
+def reported_role(engine: Engine) -> str | None:
+    return engine.report.state.role if engine.report else None
+
+
+def is_set(request: Request, name: str) -> bool:
+    return bytes(request.fields.get(name, b"null")) not in (b"null", b"false")

@@ -2,12 +2,14 @@
 
 import msgspec
 
-from router.fleet.engine import Engine
+from router.fleet.booking import Leg
+from router.fleet.engine import ALL_LEGS, Engine
 from router.handoff.dialects.base import Dialect, Handoff
+from router.handoff.dialects.vllm import refused_body
 from router.handoff.request import Request
+from router.transport.reply import Reply
 
 _HOLD_FOR_DECODE = msgspec.Raw(b'{"do_remote_decode":true,"do_remote_prefill":false}')
-_NO_SUCH_MODEL = "pd-router-release"
 
 
 class _Prefilled(msgspec.Struct):
@@ -16,6 +18,7 @@ class _Prefilled(msgspec.Struct):
 
 class _Parameters(msgspec.Struct):
     remote_engine_id: str | None = None
+    transfer_mode: str | None = None
 
 
 _decode_reply = msgspec.json.Decoder(_Prefilled).decode
@@ -31,22 +34,29 @@ class NixlHandoff(Handoff):
     def accept(self, prefill_reply: bytes) -> bool:
         try:
             self._parameters = _decode_reply(prefill_reply).kv_transfer_params
-            engine_id = _decode_parameters(self._parameters).remote_engine_id
+            parameters = _decode_parameters(self._parameters)
         except (ValueError, RecursionError):
             return False
-        if engine_id is not None:
-            self.source_identity = engine_id.partition("_dp")[0]
-        return engine_id is not None
+        if parameters.remote_engine_id is None or parameters.transfer_mode == "push":
+            return False
+        self.source_identity = parameters.remote_engine_id.partition("_dp")[0]
+        return True
 
     def decode_body(self) -> bytes:
         return self.request.body_with({"kv_transfer_params": self._parameters})
 
     def release_body(self) -> bytes:
-        """vLLM has no route for this, but frees the blocks of a hand-off that it refuses."""
-        refused = {"model": _NO_SUCH_MODEL, "prompt": "x", "max_tokens": 1, "kv_transfer_params": self._parameters}
-        return msgspec.json.encode(refused)
+        return refused_body(self._parameters)
+
+    def may_release_after(self, decode_reply: Reply) -> bool:
+        return True
 
 
 class Nixl(Dialect):
+    def legs(self, engine: Engine) -> frozenset[Leg]:
+        """Push mode wants one id on both legs, while the router tells engines' records apart by their legs' ids."""
+        pushes = engine.report is not None and engine.report.state.kv_connector == "NixlPushConnector"
+        return frozenset({"local"}) if pushes else ALL_LEGS
+
     async def begin(self, request: Request, source: Engine) -> Handoff:
         return NixlHandoff(request, source)

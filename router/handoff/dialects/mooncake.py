@@ -1,0 +1,114 @@
+"""vLLM's MooncakeConnector: the router names the transfer, and the prefill engine returns nothing.
+
+A decode engine that asks for KV which isn't there is never told so. It waits for eight minutes, in one of the prefill
+engine's twenty sender tasks. So the prefill goes first, the decode leg follows only if the KV is surely held, and no
+transfer is asked for twice.
+"""
+
+import random
+import secrets
+
+import msgspec
+
+from router.fleet.address import Address
+from router.fleet.booking import Leg
+from router.fleet.engine import ALL_LEGS, Engine
+from router.handoff.dialects.base import Dialect, Handoff, reported_role
+from router.handoff.dialects.vllm import refused_body
+from router.handoff.replies import usage_of
+from router.handoff.request import Request
+from router.transport.reply import Reply, TransportError
+
+_BOOTSTRAP_PORT = 8998
+_QUERY_TIMEOUT_S = 5.0
+_STOPS = ("stop", "stop_token_ids", "stop_sequences")
+_AT_THE_LIMIT = ("length", "tool_calls", "incomplete", "max_tokens")  # a tool parser may relabel "length"
+
+
+class _Rank(msgspec.Struct):
+    engine_id: str
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Prefilled(msgspec.Struct):
+    choices: list[_Choice] = []
+    status: str | None = None  # /v1/responses
+    stop_reason: str | None = None  # /v1/messages
+
+
+_decode_ranks = msgspec.json.Decoder(dict[int, _Rank]).decode
+_decode_reply = msgspec.json.Decoder(_Prefilled).decode
+
+
+class MooncakeHandoff(Handoff):
+    def __init__(self, request: Request, source: Engine, bootstrap: Address, ranks: dict[int, _Rank]) -> None:
+        super().__init__(request, source)
+        rank = source.spec.rank
+        self._rank_header = b""
+        if rank is None:  # the decode engine must be told which rank holds the KV, so the engine can't choose
+            rank = random.choice(list(ranks))
+            self._rank_header = b"x-data-parallel-rank: %d\r\n" % rank if len(ranks) > 1 else b""
+        self.source_identity = ranks[rank].engine_id.partition("_dp")[0]
+        self._transfer_id = secrets.token_hex(16)
+        self._pull: dict[str, object] = {
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "transfer_id": self._transfer_id,
+            "remote_engine_id": ranks[rank].engine_id,
+            "remote_bootstrap_addr": bootstrap.url,
+        }
+
+    def prefill_body(self) -> bytes:
+        """The KV is dropped if the one token ends the answer, so nothing may end it but the limit."""
+        hold = {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": self._transfer_id}
+        return self.request.one_token_body({"kv_transfer_params": hold, "ignore_eos": True}, _STOPS)
+
+    def prefill_headers(self) -> bytes:
+        return self._rank_header
+
+    def accept(self, prefill_reply: bytes) -> bool:
+        """/v1/messages has no `ignore_eos`, and a server may have stop tokens of its own."""
+        try:
+            reply = _decode_reply(prefill_reply)
+        except (ValueError, RecursionError):
+            return False
+        if (cached_tokens := usage_of(prefill_reply).cached_tokens) is not None:
+            self._pull["remote_prefill_cached_tokens"] = cached_tokens
+        ending = reply.choices[0].finish_reason if reply.choices else reply.status or reply.stop_reason
+        return ending in _AT_THE_LIMIT
+
+    def decode_body(self) -> bytes:
+        return self.request.body_with({"kv_transfer_params": self._pull})
+
+    def release_body(self) -> bytes:
+        return refused_body(self._pull)
+
+    def may_release_after(self, decode_reply: Reply) -> bool:
+        """Only if the body failed vLLM's schema, and so never reached the handler that releases what it refuses."""
+        marks = (b'"type":"Bad Request"', b'"param":"stream_options"')
+        return decode_reply.status == 400 and any(mark in decode_reply.body for mark in marks)
+
+
+class Mooncake(Dialect):
+    def legs(self, engine: Engine) -> frozenset[Leg]:
+        """The other side's leg fails an assertion in the engine's scheduler."""
+        other_side = {"prefill": "decode", "decode": "prefill"}.get(reported_role(engine) or "")
+        return ALL_LEGS - {other_side}
+
+    async def begin(self, request: Request, source: Engine) -> Handoff:
+        """Asks every time: a restart changes the engine's id, and an old one strands both engines' blocks."""
+        bootstrap = Address("http", source.spec.address.host, source.spec.bootstrap_port or _BOOTSTRAP_PORT)
+        server = f"its Mooncake bootstrap server on port {bootstrap.port}"
+        try:
+            reply = await self.links.without_key().fetch(bootstrap, "GET", "/query", timeout_s=_QUERY_TIMEOUT_S)
+            ranks = _decode_ranks(reply.body) if reply.status == 200 else {}
+        except TransportError as error:
+            raise TransportError(error.kind, f"{server}: {error}") from None
+        except (ValueError, RecursionError):
+            ranks = {}
+        if not ranks or source.spec.rank not in (None, *ranks):
+            raise TransportError("refused", f"{server} doesn't list it")
+        return MooncakeHandoff(request, source, bootstrap, ranks)

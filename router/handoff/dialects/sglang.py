@@ -1,0 +1,59 @@
+"""SGLang: both workers get the request at once, and meet in a room that the router names.
+
+The prefill worker stops at one token by itself, and the decode worker emits that token. Neither serves a request alone.
+"""
+
+import secrets
+
+from router.fleet.booking import Leg
+from router.fleet.engine import Engine
+from router.handoff.dialects.base import Dialect, Handoff, is_set, reported_role
+from router.handoff.request import Request
+from router.handoff.routes import CHAT, COMPLETIONS
+
+_ROOM_BITS = 62  # below 2^63, with space left for a list of prompts, which takes the rooms that follow
+_CLIENTS_RANK = ("routed_dp_rank", "data_parallel_rank")  # a rank that doesn't match the room fails the request
+_LEGS: dict[str, frozenset[Leg]] = {"prefill": frozenset({"prefill"}), "decode": frozenset({"decode"})}
+
+
+class SglangHandoff(Handoff):
+    concurrent = True
+
+    def __init__(self, request: Request, source: Engine) -> None:
+        super().__init__(request, source)
+        self._room: dict[str, object] = {
+            "bootstrap_host": source.spec.address.host,
+            "bootstrap_port": source.spec.bootstrap_port,  # with null, each worker goes by its own setting
+            "bootstrap_room": secrets.randbits(_ROOM_BITS),
+        }
+        if source.spec.rank is not None:
+            self._room["disagg_prefill_dp_rank"] = source.spec.rank
+
+    def prefill_body(self) -> bytes:
+        """Not streamed, so that a failure shows in the status."""
+        return self.request.body_with({**self._room, "stream": False}, ("stream_options", *_CLIENTS_RANK))
+
+    def decode_body(self) -> bytes:
+        return self.request.body_with(self._room, _CLIENTS_RANK)
+
+
+class Sglang(Dialect):
+    def legs(self, engine: Engine) -> frozenset[Leg]:
+        return _LEGS.get(reported_role(engine) or engine.role, frozenset({"local"}))
+
+    def obstacle(self, request: Request) -> str | None:
+        if request.route.work != "generate":
+            return request.route.path
+        if bytes(request.fields.get("n", b"1")) not in (b"1", b"null"):
+            return "`n` other than 1"  # all samples would share one room
+        if is_set(request, "echo") and is_set(request, "logprobs"):
+            return "`echo` with `logprobs`"  # only the prefill worker has the prompt's
+        stateful = (name for name in ("previous_response_id", "background") if is_set(request, name))
+        return next((f"`{name}`" for name in stateful), None)
+
+    def name_leg(self, request: Request, leg_id: str) -> None:
+        if request.route is CHAT or request.route is COMPLETIONS:
+            request.set("rid", leg_id)
+
+    async def begin(self, request: Request, source: Engine) -> Handoff:
+        return SglangHandoff(request, source)
