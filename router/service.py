@@ -16,7 +16,7 @@ from router.fleet.notices import Notices
 from router.fleet.probes import ProbeLimits, Prober
 from router.handoff.admission import Admission, QueueLimits
 from router.handoff.context import Context, RequestLimits
-from router.handoff.dialects import DEFAULT_DIALECT, DIALECTS
+from router.handoff.dialects import Dialects
 from router.handoff.failure import RetryBudget
 from router.handoff.history import Observer
 from router.handoff.journey import Journey
@@ -53,11 +53,12 @@ class Service:
         self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
         self.feed = _feed(settings, self.fleet)
         self.observer = Observer()
+        self.dialects = Dialects(self.placer, self.links, settings.kv_connector, settings.kv_handoff_key)
         self.context = Context(
             self.placer,
             Admission(self.placer, _queue_limits(settings)),
             self.links,
-            {name: dialect(self.links) for name, dialect in DIALECTS.items()},
+            self.dialects,
             Releaser(self.placer, self.links, self.observer),
             RetryBudget(),
             self.observer,
@@ -102,6 +103,7 @@ class Service:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
             self.fleet.tick(now)
+            self.dialects.detect()
             self.context.admission.wake(now)
             for journey in self.journeys:
                 journey.check(now)
@@ -119,7 +121,7 @@ async def _keep_running(chore: Callable[[], Awaitable[None]]) -> None:
 
 def _fleet(settings: Settings) -> Fleet:
     feed = FeedStatus(settings.engine_state_stale_secs, steers=settings.engine_state_mode != "compare")
-    fleet = Fleet(feed, hung_after_s=settings.hung_after_secs, dialect=settings.kv_connector or DEFAULT_DIALECT)
+    fleet = Fleet(feed, hung_after_s=settings.hung_after_secs)
     try:
         for spec in settings.engine_specs():
             fleet.add(spec)

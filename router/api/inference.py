@@ -80,6 +80,7 @@ class Inference:
         request = describe(route, body, headers, lines, service.prompts)
         if not service.fleet.lists(request.demand.model):
             await require_model(service, request.demand.model)
+        service.dialects.screen(request)
         if route is RESPONSES and isinstance(earlier := value_of(request.fields, "previous_response_id"), str):
             request.home = self._holder(earlier)
         return request

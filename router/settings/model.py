@@ -26,6 +26,8 @@ class Settings(BaseModel):
     """Make each of an engine's data-parallel ranks a target of its own."""
     kv_connector: Literal["nixl", "mooncake", "shared-store", "sglang", "trtllm"] | None = None
     """How KV is handed over. By default what the engine reveals, or else nixl."""
+    kv_handoff_key: Key | None = Field(None, repr=False)
+    """Signs hand-offs for TensorRT-LLM workers that set internal_request_auth_key."""
     disaggregate: Literal["auto", "always", "never"] | None = None
     """By default always in dedicated pools, and auto for mixed engines."""
 

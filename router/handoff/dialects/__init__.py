@@ -1,8 +1,8 @@
 """One file for each connector. Nothing outside this package branches on an engine's or a connector's name."""
 
-from router.handoff.dialects.detect import DEFAULT_DIALECT, DIALECTS, Dialects
+from router.handoff.dialects.detect import DIALECTS, Dialects
 
-__all__ = ["DEFAULT_DIALECT", "DIALECTS", "TRANSFER_FIELDS", "Dialects"]
+__all__ = ["DIALECTS", "TRANSFER_FIELDS", "Dialects"]
 
 # Each names hosts for an engine to contact, or can stop its scheduler, so a client's own never pass.
 TRANSFER_FIELDS = frozenset(

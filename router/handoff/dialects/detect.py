@@ -1,6 +1,7 @@
 """Which dialect each engine speaks, and what that means for a request before it is placed."""
 
 import logging
+import time
 
 from router.errors import RequestError
 from router.fleet.engine import Engine
@@ -12,6 +13,7 @@ from router.handoff.dialects.shared_store import SharedStore
 from router.handoff.dialects.trtllm import Trtllm
 from router.handoff.request import Request
 from router.placement.placer import Placer
+from router.placement.pools import usable
 from router.transport.links import Links
 
 logger = logging.getLogger(__name__)
@@ -53,19 +55,14 @@ class Dialects(dict[str, Dialect]):
         self._in_use: set[str] = set()
         self._contradicting: set[Engine] = set()
         self._fleet.dialect = chosen or DEFAULT_DIALECT
+        self.detect()
 
     def detect(self) -> None:
-        """Call about ten times a second.
-
-        An engine that reveals nothing is taken to be like the other vLLM engines of its model, if they all agree.
-        """
+        """Call about ten times a second. An engine that reveals nothing is taken to be like the others."""
         revealed = {engine: revealed_dialect(engine) for engine in self._fleet}
-        by_model: dict[str | None, str] = {}
+        agreed = _agreed(revealed)
         for engine, name in revealed.items():
-            if name and name not in _OWNERS.values() and by_model.setdefault(_model_of(engine), name) != name:
-                by_model[_model_of(engine)] = DEFAULT_DIALECT
-        for engine, name in revealed.items():
-            self._assign(engine, self._chosen or name or by_model.get(_model_of(engine), DEFAULT_DIALECT))
+            self._assign(engine, self._chosen or name or agreed.get(_model_of(engine), DEFAULT_DIALECT))
         self._in_use = {engine.dialect for engine in revealed}
         contradicting = {engine for engine, name in revealed.items() if name not in (None, engine.dialect)}
         for engine in contradicting - self._contradicting:
@@ -79,6 +76,10 @@ class Dialects(dict[str, Dialect]):
         if self._version != self._fleet.version:
             self.detect()
         pools = self._placer.pools(request.demand.model)
+        if request.route.work == "none" and not pools.alone:  # any worker can tokenize
+            members = usable(pools.decode, (), time.monotonic())
+            request.home = min(members, key=lambda engine: len(engine.ledger.open), default=None)
+            return
         for name in self._in_use if len(self._in_use) == 1 else {engine.dialect for engine in pools.prefill}:
             if (obstacle := self[name].obstacle(request)) is not None:
                 request.demand.splittable = False
@@ -99,6 +100,17 @@ class Dialects(dict[str, Dialect]):
             logger.warning(
                 "%s can't take a %s leg with the role or connector that it reports", engine.name, engine.role
             )
+
+
+def _agreed(revealed: dict[Engine, str | None]) -> dict[str | None, str]:
+    """The one dialect of each model's vLLM engines, and of the whole fleet for an engine that lists no model yet."""
+    found: dict[str | None, set[str]] = {}
+    for engine, name in revealed.items():
+        if name is not None:
+            found.setdefault(None, set()).add(name)
+            if name not in _OWNERS.values():
+                found.setdefault(_model_of(engine), set()).add(name)
+    return {model: names.pop() for model, names in found.items() if len(names) == 1}
 
 
 def _model_of(engine: Engine) -> str | None:
