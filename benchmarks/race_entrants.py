@@ -23,23 +23,24 @@ def entrants(scenario: Scenario) -> list[Entrant]:
     pools = not scenario.fleet.mixed
     ours = [Entrant(OURS, "cost"), Entrant(OURS, "no-feed", "--engine-state-mode off")]
     ours += [Entrant(OURS, "auto", "--disaggregate auto")] * pools
-    return [*ours, *_vllm_router(pools), *_smg(pools, scenario.speed)]
+    return [*ours, *_vllm_router(pools, scenario.fleet.block_size), *_smg(pools, scenario.speed)]
 
 
-def _vllm_router(pools: bool) -> list[Entrant]:
+def _vllm_router(pools: bool, block_size: int) -> list[Entrant]:
+    kv_aware = "--policy kv_aware" + f" --kv-event-block-size {block_size} --kv-event-model sim" * (not pools)
     flags = {
         "round_robin": "--policy round_robin",
         "power_of_two": "--policy power_of_two",
         "sticky_least_loaded": "--policy sticky_least_loaded",
         "cache_aware": "--policy cache_aware",
         "cache_aware-tight": "--policy cache_aware --balance-abs-threshold 4",
-        "kv_aware": "--policy kv_aware",
+        "kv_aware": kv_aware,
     }
     if pools:
         flags["cache_aware+power_of_two"] = "--prefill-policy cache_aware --decode-policy power_of_two"
     else:
         flags["consistent_hash"] = "--policy consistent_hash"
-        flags["kv_aware-session"] = "--policy kv_aware --kv-aware-session-affinity-ttl-secs 600"
+        flags["kv_aware-session"] = f"{kv_aware} --kv-aware-session-affinity-ttl-secs 600"
         flags["programs"] = "--policy cache_aware --enable-program-scheduling"
     return [Entrant("vllm-router", label, text, kv_events="kv_aware" in text) for label, text in flags.items()]
 

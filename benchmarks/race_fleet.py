@@ -9,9 +9,11 @@ from pathlib import Path
 import httpx
 import msgspec
 
+from benchmarks.race_engines import LAG_PATH
 from benchmarks.race_scenarios import Scenario
-from benchmarks.routers import Engines, Running, run_server
+from benchmarks.routers import Engines, Running, free_port, run_server
 from router.simulation.model import Counters
+from router.simulation.report import Spread
 
 MODEL = "sim"
 TOKENS_PER_EVENT = 16  # an event for each token would take both cores
@@ -19,31 +21,39 @@ STATE_PERIOD_S = 0.02
 
 
 @contextmanager
-def run_fleet(scenario: Scenario, seed: int, publish_state: bool) -> Iterator[tuple[Engines, Running]]:
+def run_fleet(scenario: Scenario, seed: int, publish_state: bool, kv_events: bool) -> Iterator[tuple[Engines, Running]]:
     fleet = scenario.fleet
     roles = ["prefill"] * fleet.prefill + ["decode"] * fleet.decode + ["mixed"] * fleet.mixed
+    endpoints = [f"tcp://127.0.0.1:{free_port()}" for role in roles if kv_events and role != "decode"]
     with tempfile.TemporaryDirectory(prefix="fleet-") as folder:
         state_uri = Path(folder).as_uri() if publish_state else None
         settings = {
             "--model": MODEL,
             "--speed": scenario.speed,
             "--seed": seed,
+            "--block-size": fleet.block_size,
             "--kv-tokens": fleet.kv_tokens,
             "--decode-kv-tokens": fleet.decode_kv_tokens,
             "--tokens-per-event": TOKENS_PER_EVENT,
             "--state-period": STATE_PERIOD_S,
             "--state-uri": state_uri,
         }
-        command = [sys.executable, "-m", "router.simulation.server", "--roles", *roles]
+        command = [sys.executable, "-m", "benchmarks.race_engines", " ".join(endpoints), "--roles", *roles]
         command += [f"{flag}={value}" for flag, value in settings.items() if value is not None]
         with run_server(command, "", lambda _, log: len(_urls(log, *roles)) == len(roles)) as running:
             prefill, decode, mixed = (_urls(running.log, role) for role in ("prefill", "decode", "mixed"))
-            yield Engines(prefill, decode, mixed, state_uri), running
+            events = dict(zip([*prefill, *mixed], endpoints, strict=kv_events))
+            yield Engines(prefill, decode, mixed, state_uri, events), running
 
 
 def read_counters(urls: Sequence[str]) -> list[Counters]:
     with httpx.Client(trust_env=False) as http:
         return [msgspec.json.decode(http.get(f"{url}/simulation/counters").content, type=Counters) for url in urls]
+
+
+def read_lag_s(engines: Engines) -> Spread:
+    """How late the fleet's event loop has run since the last call, in real seconds."""
+    return msgspec.json.decode(httpx.get(engines.urls[0] + LAG_PATH, trust_env=False).content, type=Spread)
 
 
 def _urls(log: Path, *roles: str) -> list[str]:

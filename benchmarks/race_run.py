@@ -8,37 +8,41 @@ from statistics import fmean, median
 
 import uvloop
 
-from benchmarks.race_entrants import OURS, Entrant
-from benchmarks.race_fleet import MODEL, read_counters, run_fleet
+from benchmarks.race_entrants import OURS, Entrant, entrants
+from benchmarks.race_fleet import MODEL, read_counters, read_lag_s, run_fleet
 from benchmarks.race_load import offered_load
 from benchmarks.race_scenarios import Scenario
 from benchmarks.race_table import Run
 from benchmarks.routers import Engines, run_router
+from router.simulation.model import H20_QWEN3_30B
 from router.simulation.replay_client import Results, Target, replay
-from router.simulation.report import Spread, progress_bar, summarize
+from router.simulation.report import summarize
 from router.simulation.workloads import Conversation, OutsideRequest, Turn, Workload
 
 PROBES = 9
+TIMEOUT_S = 600  # on the workload's clock
 
 
 def describe_setup(scenario: Scenario, entrant: Entrant) -> str:
-    return f"{scenario.fleet} {scenario.workload} {scenario.objective} speed={scenario.speed:g} {entrant.flags}"
+    """All that decides a result. The speed doesn't, unless the run is starved."""
+    flags = next(each.flags for each in entrants(replace(scenario, speed=1)) if each.name == entrant.name)
+    return f"{H20_QWEN3_30B} {scenario.fleet} {scenario.workload} {scenario.objective} {flags}"
 
 
 def run_once(scenario: Scenario, entrant: Entrant, workload: Workload, seed: int, peers: Path | None) -> Run:
     results = Results()
     with (
-        run_fleet(scenario, seed, publish_state=entrant.program == OURS) as (engines, fleet),
+        run_fleet(scenario, seed, entrant.program == OURS, entrant.kv_events) as (engines, fleet),
         run_router(entrant.program, engines, entrant.flags.split(), peers) as router,
-        progress_bar(f"{scenario.name} {entrant.name} seed {seed}", workload.requests) as bar,
     ):
-        target = Target(
-            router.url, MODEL, speed=scenario.speed, timeout_s=60, outside_urls=tuple(engines.decode), salt=seed
-        )
+        speed, outside = scenario.speed, tuple(engines.decode)
+        target = Target(router.url, MODEL, speed=speed, timeout_s=TIMEOUT_S / speed, outside_urls=outside, salt=seed)
+        read_lag_s(engines)
         began, router_cpu_s, fleet_cpu_s = time.monotonic(), router.cpu_s(), fleet.cpu_s()
-        uvloop.run(replay(workload, target, results, bar.update))
+        uvloop.run(replay(workload, target, results, lambda: None))
         elapsed_s = time.monotonic() - began
         router_cpu_s, fleet_cpu_s = router.cpu_s() - router_cpu_s, fleet.cpu_s() - fleet_cpu_s
+        fleet_lag_s = read_lag_s(engines)
         decoders = read_counters([*engines.decode, *engines.mixed])
         prefillers = read_counters(engines.prefill)
         overhead_s = _overhead_s(workload, target, engines)
@@ -48,15 +52,17 @@ def run_once(scenario: Scenario, entrant: Entrant, workload: Workload, seed: int
     computed_tokens = sum(each.prefilled_tokens for each in (*prefillers, *decoders)) - outside_tokens
     transferred_tokens = sum(each.transferred_tokens for each in decoders)
     summary = summarize(entrant.name, results.outcomes, scenario.objective, sum(each.preemptions for each in decoders))
-    lateness = Spread.of(results.lateness_s)
     return Run(
         setup=describe_setup(scenario, entrant),
         seed=seed,
+        speed=speed,
         summary=replace(summary, cache_hit_frac=1 - computed_tokens / prompt_tokens),
         load=offered_load(workload, scenario.fleet),
         transferred_frac=transferred_tokens / prompt_tokens,
+        wrong_reads=sum(each.wrong_reads for each in decoders),
         overhead_s=overhead_s,
-        lateness_p99_s=lateness.p99 if lateness else 0.0,
+        client_lag_s=fmean(results.lateness_s),
+        fleet_lag_s=fleet_lag_s.mean * speed,
         router_cpu_frac=router_cpu_s / elapsed_s,
         fleet_cpu_frac=fleet_cpu_s / elapsed_s,
         errors=dict(Counter(each.error for each in (*results.outcomes, *results.outside) if each.error).most_common(5)),

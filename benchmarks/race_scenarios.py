@@ -1,6 +1,7 @@
 """The placement race's scenarios, as data, for the HTTP race and the virtual-time simulator alike.
 
 Rates put the scarcest resource at about 70%, by the arithmetic of `race_load`. They depend on no router's results.
+Mixed engines also decode, which that arithmetic leaves out: theirs is 70% of the rate at which it gives 70%.
 """
 
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ class Fleet:
     mixed: int = 0
     kv_tokens: int = 415_000
     decode_kv_tokens: int = 415_000
+    block_size: int = 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ SCENARIOS = {
             "conversation",
             Fleet(prefill=4, decode=4),
             _CONVERSATION,
-            speed=25,
+            speed=10,
             targets={"ttft_mean": 0.80, "ttft_p95": 0.65, "tpot_p95": 1.05},
             seed_stride=1000,
         ),
@@ -60,22 +62,22 @@ SCENARIOS = {
             "outside",
             Fleet(prefill=4, decode=4),
             replace(_CONVERSATION, outside_every_s=10, outside_tokens=32_000),
-            speed=25,
+            speed=10,
             targets={"ttft_mean": 0.65, "missed": 0.5, "tpot_p95": 1.05},
             seed_stride=1000,
         ),
         Scenario(
             "agents",
-            Fleet(mixed=8),
-            WorkloadSpec(trace=AGENTS, limit=80, rate=0.19, max_turns=16, max_think_s=15),
-            speed=25,
+            Fleet(mixed=8, block_size=64),
+            WorkloadSpec(trace=AGENTS, limit=56, rate=0.135, max_turns=16, max_think_s=15),
+            speed=10,
             targets={"ttft_mean": 0.90, "missed": 0.6, "tpot_p95": 1.05},
         ),
         Scenario(
             "short-kv",
             Fleet(prefill=4, decode=4, decode_kv_tokens=36_000),
             WorkloadSpec(trace=MOONCAKE, limit=900, rate=3.7, jitter_s=1.0, max_context=32_768),
-            speed=12,
+            speed=6,
             targets={"ttft_mean": 0.80, "preemptions": 0.5, "tpot_p95": 1.05},
             seed_stride=1000,
         ),

@@ -1,5 +1,6 @@
 """A race's saved runs, and the table that compares them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from benchmarks.race_scenarios import Scenario
 from router.simulation.report import Summary, align
 
 MAX_FAILED_FRAC = 0.01  # failed requests have no latency, so more of them than this would flatter a router
+MAX_LAG_FRAC = 0.02  # of the mean time to first token
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,23 @@ class Run:
 
     setup: str  # the scenario and the entrant's flags, to tell a saved run that is out of date
     seed: int
+    speed: float
     summary: Summary
     load: Load
     transferred_frac: float  # the share of prompt tokens whose KV moved between engines
+    wrong_reads: int
     overhead_s: float  # added to the first token of a cached prompt on an idle fleet; in pools, with a second leg
-    lateness_p99_s: float
+    client_lag_s: float  # how late the client sent a request, on average
+    fleet_lag_s: float  # how late the engines' event loop ran, on average
     router_cpu_frac: float  # shares of one core
     fleet_cpu_frac: float
     errors: dict[str, int]
+
+    @property
+    def starved(self) -> bool:
+        """The harness was short of CPU, by enough to show in the result."""
+        ttft_s = self.summary.ttft_s
+        return ttft_s is not None and self.client_lag_s + self.fleet_lag_s > MAX_LAG_FRAC * ttft_s.mean
 
 
 # Heading, value, format.
@@ -36,13 +47,12 @@ MEASURES: dict[str, tuple[str, Callable[[Run], float | None], str]] = {
     "tpot_p95": ("TPOT ms p95", lambda run: run.summary.tpot_s.p95 * 1000 if run.summary.tpot_s else None, ".1f"),
     "missed": ("missed", lambda run: run.summary.missed_frac, ".1%"),
     "preemptions": ("preempted", lambda run: run.summary.preemptions, ".1f"),
-    "failed": ("failed", lambda run: run.summary.errors / run.summary.requests, ".1%"),
+    "failed": ("failed", lambda run: (run.summary.errors + run.wrong_reads) / run.summary.requests, ".1%"),
     "hits": ("hits", lambda run: run.summary.cache_hit_frac, ".1%"),
-    "transferred": ("transferred", lambda run: run.transferred_frac, ".1%"),
+    "transferred": ("moved", lambda run: run.transferred_frac, ".0%"),
     "overhead": ("overhead s", lambda run: run.overhead_s, ".2f"),
-    "late": ("late s", lambda run: run.lateness_p99_s, ".2f"),
-    "cpu": ("CPU", lambda run: run.router_cpu_frac, ".0%"),
-    "fleet_cpu": ("fleet CPU", lambda run: run.fleet_cpu_frac, ".0%"),
+    "lag": ("lag s", lambda run: run.client_lag_s + run.fleet_lag_s, ".2f"),
+    "speed": ("speed", lambda run: run.speed, ".3g"),
 }
 
 
@@ -52,7 +62,7 @@ def mean(runs: Sequence[Run], measure: str) -> float | None:
 
 
 def format_race(scenario: Scenario, runs: Sequence[Run], seeds: Sequence[int]) -> str:
-    """Means over the seeds, of the entrants that ran them all. The best peer is that with the lowest mean TTFT."""
+    """Means over the seeds, of the entrants that ran them all. The best peer has the lowest mean TTFT less overhead."""
     by_name = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.seed):
         if run.seed in seeds:
@@ -60,15 +70,17 @@ def format_race(scenario: Scenario, runs: Sequence[Run], seeds: Sequence[int]) -
     complete = [each for each in by_name.values() if len(each) == len(set(seeds))]
     if not complete:
         return f"{scenario.name}: no entrant has run every seed"
-    complete.sort(key=lambda each: mean(each, "ttft_mean") or float("inf"))
+    complete.sort(key=lambda each: (mean(each, "ttft_mean") or math.inf) - (mean(each, "overhead") or 0.0))
     prefill, kv = fmean(run.load.prefill for run in complete[0]), fmean(run.load.kv for run in complete[0])
-    title = f"{scenario.name} (simulated at {scenario.speed:g}x; load: prefill {prefill:.0%}, KV {kv:.0%})"
+    title = f"{scenario.name} (simulated; seeds {' '.join(map(str, seeds))}; load: prefill {prefill:.0%}, KV {kv:.0%})"
     rows = [["entrant", *(heading for heading, _, _ in MEASURES.values())]]
     rows += [[each[0].summary.name, *(_cell(each, measure) for measure in MEASURES)] for each in complete]
     ours = [each for each in complete if each[0].summary.name.startswith(OURS)]
     peers = [each for each in complete if each not in ours and _reliable(each)]
     verdicts = [_verdict(scenario, each, peers[0]) for each in ours if peers]
-    return "\n\n".join([title, align(rows), *verdicts])
+    starved = [f"{run.summary.name} seed {run.seed}" for each in complete for run in each if run.starved]
+    warning = f"STARVED of CPU: {', '.join(starved)}. Run again, with fewer --jobs or a lower --speed-scale."
+    return "\n\n".join([title, align(rows), *verdicts, *[warning] * bool(starved)])
 
 
 def _reliable(runs: Sequence[Run]) -> bool:
@@ -83,11 +95,19 @@ def _cell(runs: Sequence[Run], measure: str) -> str:
 def _verdict(scenario: Scenario, ours: Sequence[Run], peer: Sequence[Run]) -> str:
     rows = [[f"{ours[0].summary.name} / {peer[0].summary.name}", "ratio", "by seed", "target", ""]]
     for measure, target in scenario.targets.items():
-        mine, theirs = mean(ours, measure), mean(peer, measure)
+        mine, theirs = _compared(ours, peer, measure)
         met = _reliable(ours) and mine is not None and theirs is not None and mine <= target * theirs
-        by_seed = " ".join(_ratio(mean([a], measure), mean([b], measure)) for a, b in zip(ours, peer, strict=True))
+        by_seed = " ".join(_ratio(*_compared([a], [b], measure)) for a, b in zip(ours, peer, strict=True))
         rows.append([MEASURES[measure][0], _ratio(mine, theirs), by_seed, f"{target:.2f}", "met" if met else "MISSED"])
     return align(rows)
+
+
+def _compared(ours: Sequence[Run], peer: Sequence[Run], measure: str) -> tuple[float | None, float | None]:
+    """The speed-up magnifies a router's own CPU time, so a peer is spared whatever overhead it has beyond ours."""
+    mine, theirs = mean(ours, measure), mean(peer, measure)
+    if theirs is not None and measure.startswith("ttft"):
+        theirs -= max(0.0, fmean(run.overhead_s for run in peer) - fmean(run.overhead_s for run in ours))
+    return mine, theirs
 
 
 def _ratio(mine: float | None, theirs: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -9,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import httpx
 import psutil
@@ -31,6 +33,7 @@ class Engines:
     decode: Sequence[str] = ()
     mixed: Sequence[str] = ()
     state_uri: str | None = None
+    kv_events: Mapping[str, str] = field(default_factory=dict)  # from an engine's URL to its ZMQ endpoint
 
     @property
     def urls(self) -> list[str]:
@@ -103,7 +106,9 @@ def _wait_until_ready(
                 if ready(http, log):
                     return
             time.sleep(0.1)
-    raise UsageError(f"{process.args!r} did not become ready:\n{log.read_text(errors='replace')[-2000:]}")
+    raise UsageError(
+        f"{shlex.join(cast(list[str], process.args))[:200]} did not become ready:\n{log.read_text(errors='replace')[-2000:]}"
+    )
 
 
 def _knows(http: httpx.Client, url: str, engines: Engines) -> bool:
@@ -128,9 +133,11 @@ def _pd_router(engines: Engines) -> list[str]:
 
 
 def _vllm_router(engines: Engines) -> list[str]:
+    events = [f"{url}={endpoint}" for url, endpoint in engines.kv_events.items()]
     if engines.mixed:
-        return ["--worker-urls", *engines.mixed]
-    return ["--vllm-pd-disaggregation", *_each("--prefill", engines.prefill), *_each("--decode", engines.decode)]
+        return ["--worker-urls", *engines.mixed, *_each("--kv-event-source", events)]
+    pools = [*_each("--prefill", engines.prefill), *_each("--decode", engines.decode)]
+    return ["--vllm-pd-disaggregation", *pools, *_each("--pd-kv-events", events)]
 
 
 def _smg(engines: Engines, folder: Path) -> list[str]:

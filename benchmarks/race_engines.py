@@ -1,0 +1,85 @@
+"""The race's fleet process: simulated engines that also tell how late their event loop runs, and send KV events.
+
+It takes the flags of `python -m router.simulation.server`, after a first argument: the ZMQ endpoints of the first
+engines' events, with spaces between.
+"""
+
+import asyncio
+import sys
+import time
+from dataclasses import replace
+
+import msgspec
+import uvloop
+
+from benchmarks.race_events import KvEvents
+from router.simulation.report import Spread
+from router.simulation.server import EngineServer
+from router.simulation.server.__main__ import build, parse_flags, serve
+from router.simulation.server.http import Exchange
+
+LAG_PATH = "/simulation/lag"
+TICK_S = 0.01
+MAX_RENDERED = 16
+
+
+class RaceEngine(EngineServer):
+    lags_s: list[float]
+    rendered: dict[bytes, bytes]
+    events: KvEvents | None = None
+
+    async def start(self) -> None:
+        await super().start()
+        if self.events:
+            self.events.watch(self.engine)
+
+    def handle(self, exchange: Exchange) -> None:
+        if exchange.path == LAG_PATH:  # since it was last asked
+            exchange.respond(200, msgspec.json.encode(Spread.of(self.lags_s or [0.0])))
+            self.lags_s.clear()
+            return
+        if exchange.path.endswith("/render"):
+            exchange.respond(200, self._render(exchange))
+            return
+        if self.events and exchange.path.endswith("/completions"):
+            self.events.expect(exchange.body)
+        super().handle(exchange)
+
+    def _render(self, exchange: Exchange) -> bytes:
+        """vllm-router has every engine tokenize each prompt. Here they share a core, so they share the work."""
+        if exchange.body not in self.rendered:
+            if len(self.rendered) == MAX_RENDERED:
+                del self.rendered[next(iter(self.rendered))]
+            self.rendered[exchange.body] = msgspec.json.encode(self.routes.table["POST", exchange.path](exchange))
+        return self.rendered[exchange.body]
+
+
+async def measure_lag(lags_s: list[float]) -> None:
+    """Ticks are due on a fixed grid, so a long stall counts once for each tick that it covers."""
+    due = time.monotonic()
+    while True:
+        due += TICK_S
+        if (wait_s := due - time.monotonic()) > 0:
+            await asyncio.sleep(wait_s)
+        lags_s.append(max(0.0, time.monotonic() - due))
+
+
+async def main(event_endpoints: str, *arguments: str) -> None:
+    flags = parse_flags(list(arguments))
+    lags_s: list[float] = []
+    rendered: dict[bytes, bytes] = {}
+    servers: list[EngineServer] = []
+    for index, role in enumerate(flags.roles):
+        plain = build(flags, index, role)
+        engine = RaceEngine(plain.config, replace(plain.options, engine_id=f"{role}-{index}"))  # the id seeds its noise
+        engine.lags_s, engine.rendered = lags_s, rendered
+        if index < len(endpoints := event_endpoints.split()):
+            engine.events = KvEvents(endpoints[index])
+        servers.append(engine)
+    ticker = asyncio.create_task(measure_lag(lags_s))
+    await serve(servers)
+    ticker.cancel()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))
