@@ -19,7 +19,7 @@ class KvEvents:
     """Announces the blocks of prompts. Those of answers are left out: a replay never sends them back."""
 
     def __init__(self, endpoint: str) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PUB)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
         self._socket.bind(endpoint)
         self._sequence = itertools.count()
         self._prompts: OrderedDict[int, bytes] = OrderedDict()
@@ -38,7 +38,7 @@ class KvEvents:
 
     def stored(self, request: Request, start: int, end: int, block_size: int) -> None:
         block_bytes = block_size * text.TOKEN_BYTES
-        event = {
+        event: dict[str, object] = {
             "type": "BlockStored",
             "block_hashes": request.block_hashes[start:end],
             "parent_block_hash": request.block_hashes[start - 1] if start else None,

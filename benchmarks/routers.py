@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import cast
 
 import httpx
@@ -23,6 +24,20 @@ from router.errors import UsageError
 
 ROOT = Path(__file__).resolve().parent.parent
 START_TIMEOUT_S = 90
+NGINX_CONF = Template("""
+daemon off; master_process off; pid nginx.pid; events { worker_connections 4096; }
+http {
+    access_log off; keepalive_requests 1000000; client_max_body_size 1m; client_body_buffer_size 1m;
+    client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path f; uwsgi_temp_path u; scgi_temp_path s;
+    upstream engines { $servers keepalive 64; keepalive_requests 1000000; keepalive_timeout 4s; }
+    server {
+        listen 127.0.0.1:$port;
+        location / {
+            proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+        }
+    }
+}
+""")
 
 
 @dataclass(frozen=True)
@@ -47,7 +62,13 @@ class Running:
     log: Path
 
     def cpu_s(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
+        return sum(sum(each.cpu_times()[:2]) for each in self._family())
+
+    def rss_mb(self) -> float:
+        return float(sum(each.memory_info().rss for each in self._family())) / 1e6
+
+    def _family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
 
 
 def free_port() -> int:
@@ -75,9 +96,25 @@ def run_router(
         else:
             arguments = _smg(engines, Path(folder)) if program == "smg" else _vllm_router(engines)
             command = [find_peer(program, peers), *arguments, "--worker-startup-check-interval", "1"]
-            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port()), "--log-level", "error"]
-        command += ["--host", "127.0.0.1", "--port", str(port), *flags]
+            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error", *flags]
         with run_server(command, url, lambda http, _: _knows(http, url, engines)) as running:
+            yield running
+
+
+@contextmanager
+def run_nginx(urls: Sequence[str]) -> Iterator[Running]:
+    """The floor: one process that relays one leg and parses no body."""
+    program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+    if not program:
+        raise UsageError("nginx is not installed; leave it out with --routers")
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory(prefix="nginx-") as folder:
+        servers = " ".join(f"server {each.removeprefix('http://')};" for each in urls)
+        Path(folder, "nginx.conf").write_text(NGINX_CONF.substitute(servers=servers, port=port))
+        command = [program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
+        with run_server(command, url, lambda http, _: http.get(f"{url}/health").is_success) as running:
             yield running
 
 
@@ -106,9 +143,8 @@ def _wait_until_ready(
                 if ready(http, log):
                     return
             time.sleep(0.1)
-    raise UsageError(
-        f"{shlex.join(cast(list[str], process.args))[:200]} did not become ready:\n{log.read_text(errors='replace')[-2000:]}"
-    )
+    command = shlex.join(cast(list[str], process.args))
+    raise UsageError(f"{command[:200]} did not become ready:\n{log.read_text(errors='replace')[-2000:]}")
 
 
 def _knows(http: httpx.Client, url: str, engines: Engines) -> bool:
