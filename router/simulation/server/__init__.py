@@ -10,14 +10,23 @@
 The model is named "sim". `speed` shortens steps and transfers; leases, time-outs and the record stay in real seconds.
 A token is 4 bytes of text. `expected_text(body)` is the right answer to a request; KV that was read after its lease,
 twice, or for another prompt gives 200 with other text, and is cached, so it spoils later prompts with that prefix too.
-Another hand-off dialect is a `Connector`, passed as `ServerOptions.connector`.
+Another hand-off dialect is a `Connector`, passed as `ServerOptions.connector`. With several data-parallel ranks,
+`engine.ranks` has each one's model, and `engine.counters` is the first one's.
 """
 
 from router.simulation.model import EngineConfig
 from router.simulation.server.bodies import expected_text
-from router.simulation.server.connector import Connector
+from router.simulation.server.connector import Connector, SharedStoreConnector
 from router.simulation.server.nixl import NixlConnector
 from router.simulation.server.options import ServerOptions
 from router.simulation.server.server import EngineServer
 
-__all__ = ["Connector", "EngineConfig", "EngineServer", "NixlConnector", "ServerOptions", "expected_text"]
+__all__ = [
+    "Connector",
+    "EngineConfig",
+    "EngineServer",
+    "NixlConnector",
+    "ServerOptions",
+    "SharedStoreConnector",
+    "expected_text",
+]

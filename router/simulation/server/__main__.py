@@ -9,10 +9,15 @@ from contextlib import AsyncExitStack
 import uvloop
 
 from router.errors import UsageError
-from router.simulation.model import H20_QWEN3_30B, PROFILES, EngineConfig, TierConfig
-from router.simulation.server import Connector, EngineServer, NixlConnector, ServerOptions
+from router.simulation.model import H20_QWEN3_30B, PROFILES, EngineConfig, TierConfig, TierStore
+from router.simulation.server import Connector, EngineServer, NixlConnector, ServerOptions, SharedStoreConnector
 
-CONNECTORS: dict[str, type[Connector]] = {"nixl": NixlConnector, "none": Connector}
+CONNECTORS: dict[str, type[Connector]] = {
+    "nixl": NixlConnector,
+    "shared-store": SharedStoreConnector,
+    "none": Connector,
+}
+SHARED_STORE = TierConfig("shared", 10**12, bytes_per_s=10e9)
 
 
 def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
@@ -39,6 +44,8 @@ def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
     add("--max-queued-requests", type=int, help="answer 503 beyond this many")
     add("--prefix-reuse", default=config.prefix_reuse, help="block, prompt_end or interval:<tokens>")
     add("--connector", choices=CONNECTORS, default="nixl", help="how KV is handed over")
+    add("--data-parallel-size", type=int, default=1, help="ranks of each engine")
+    add("--store-responses", action="store_true", help="keep what /v1/responses answered")
     add("--lease", type=float, default=config.lease_s, help="real seconds for which a prefill's KV is held")
     add("--transfer-failure", type=float, default=options.transfer_failure_s, help="real seconds until a read fails")
     add("--tokens-per-event", type=int, default=options.tokens_per_event, help="more costs less CPU")
@@ -49,7 +56,7 @@ def parse_flags(arguments: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def build(flags: argparse.Namespace, index: int, role: str) -> EngineServer:
+def build(flags: argparse.Namespace, index: int, role: str, store: TierStore | None = None) -> EngineServer:
     config = EngineConfig(
         hardware=PROFILES[flags.profile],
         role=role,
@@ -66,18 +73,20 @@ def build(flags: argparse.Namespace, index: int, role: str) -> EngineServer:
     )
     options = ServerOptions(
         port=flags.port and flags.port + index,
-        side_port=flags.side_port and flags.side_port + index,
+        side_port=flags.side_port and flags.side_port + index * flags.data_parallel_size,
         speed=flags.speed,
         tokens_per_event=flags.tokens_per_event,
         connector=CONNECTORS[flags.connector],
         adapters=tuple(flags.adapters),
+        data_parallel_size=flags.data_parallel_size,
+        store_responses=flags.store_responses,
         api_key=flags.api_key,
         max_queued_requests=flags.max_queued_requests,
         transfer_failure_s=flags.transfer_failure,
         state_uri=flags.state_uri,
         state_period_s=flags.state_period,
     )
-    return EngineServer(config, options)
+    return EngineServer(config, options, store)
 
 
 async def serve(servers: list[EngineServer]) -> None:
@@ -93,8 +102,11 @@ async def serve(servers: list[EngineServer]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     flags = parse_flags(arguments)
+    store = None
+    if flags.connector == "shared-store":
+        store = TierStore(SHARED_STORE, flags.block_size, PROFILES[flags.profile].kv_bytes_per_token)
     try:
-        uvloop.run(serve([build(flags, index, role) for index, role in enumerate(flags.roles)]))
+        uvloop.run(serve([build(flags, index, role, store) for index, role in enumerate(flags.roles)]))
     except (UsageError, OSError, OverflowError, ValueError) as error:
         sys.exit(f"error: {error}")
 

@@ -2,14 +2,15 @@
 
 import struct
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from router.simulation.server import text
-from router.simulation.server.refusal import Refusal, bad_parameter
+from router.simulation.server.refusal import Refusal, bad_parameter, schema_error
 
 CHAT_ANSWER_TOKENS = 32  # where a chat with no limit stops by itself
+ENDS_AT_ONCE = "<|done|>"  # near a prompt's end, makes the first token the end of the sequence
 
 
 class StreamOptions(msgspec.Struct):
@@ -50,21 +51,25 @@ class Body(msgspec.Struct):
         return 16 if self.max_tokens is None else self.max_tokens
 
 
-_decoder = msgspec.json.Decoder(Body, strict=False)
+B = TypeVar("B", bound=msgspec.Struct)
+
+
+def decode(data: bytes, kind: type[B]) -> B:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=False)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise schema_error("body", str(error)) from None
 
 
 def parse(data: bytes, chat: bool | None) -> Body:
     """The checks that come before vLLM's handler, and so release no hand-off. `chat=None` takes either kind."""
-    try:
-        body = _decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _schema_error("body", str(error)) from None
+    body = decode(data, Body)
     if chat is False:
         body.messages = None
     if chat and body.messages is None:
-        raise _schema_error("body.messages", "Field required")
+        raise schema_error("body.messages", "Field required")
     if not all(isinstance(message.get("role"), str) for message in body.messages or ()):
-        raise _schema_error("body.messages", "Each message needs a role")
+        raise schema_error("body.messages", "Each message needs a role")
     if body.stream_options and not body.stream:
         raise bad_parameter("stream_options", "Stream options can only be defined when `stream=True`.")
     if not body.chat and not body.prompt:
@@ -105,8 +110,10 @@ def check_limits(body: Body, prompt_tokens: int, context_tokens: int) -> None:
         raise bad_parameter("temperature", f"temperature must be non-negative, got {body.temperature}.")
 
 
-def planned_answer(body: Body, content: int, sample: int, room_tokens: int) -> tuple[bytes, int, str]:
+def planned_answer(body: Body, prompt: bytes, content: int, sample: int, room_tokens: int) -> tuple[bytes, int, str]:
     """The right answer's visible tokens, how many tokens are generated for it, and why it ends."""
+    if not (body.ignore_eos or body.min_tokens) and ENDS_AT_ONCE.encode() in prompt[-256:]:
+        return b"", 1, "stop"
     length, reason = body.token_limit or room_tokens, "length"
     if body.token_limit is None and not body.ignore_eos and max(CHAT_ANSWER_TOKENS, body.min_tokens) < length:
         length, reason = max(CHAT_ANSWER_TOKENS, body.min_tokens), "stop"
@@ -121,9 +128,6 @@ def planned_answer(body: Body, content: int, sample: int, room_tokens: int) -> t
 def expected_text(request: Mapping[str, Any] | bytes, choice: int = 0, *, adapter: str = "") -> str:
     """What a healthy engine answers to this body, in the choice with that index. Name its adapter, if any."""
     body = parse(request if isinstance(request, bytes) else msgspec.json.encode(request), chat=None)
-    prompt, sample = divmod(choice, body.n or 1)
-    return planned_answer(body, text.digest(prompts(body)[prompt], adapter), sample, 4096)[0].decode()
-
-
-def _schema_error(place: str, message: str) -> Refusal:
-    return Refusal(400, f"1 validation error:\n  {{'loc': '{place}', 'msg': {message!r}}}", "Bad Request", place)
+    index, sample = divmod(choice, body.n or 1)
+    prompt = prompts(body)[index]
+    return planned_answer(body, prompt, text.digest(prompt, adapter), sample, 4096)[0].decode()

@@ -1,10 +1,12 @@
 """What the server needs of a KV connector. This base class is an engine that has none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from router.simulation.model import Engine, Request
 from router.simulation.server.bodies import Body
+from router.simulation.server.http import Exchange
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,10 +17,13 @@ class Site:
     host: str
     side_port: int  # 0 for any; the port of the last start after a restart
     transfer_failure_s: float
+    rank: int
+    ranks: list["Connector"]  # all of the server's, this one included
 
 
 class Connector:
     name: str | None = None
+    owner = "vllm"  # in /v1/models
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -30,7 +35,11 @@ class Connector:
     async def stop(self) -> None:
         pass
 
-    def prepare(self, body: Body, request: Request) -> None:
+    def receive(self, exchange: Exchange, serve: Callable[[], None]) -> None:
+        """Sees each request first, so that it can stand for an engine other than vLLM. May refuse."""
+        serve()
+
+    def prepare(self, body: Body, request: Request, finish_reason: str) -> None:
         """Sets `keep_kv` on a prefill leg or `source` on a decode leg, before the engine sees it. May refuse."""
 
     def refused(self, body: Body) -> None:
@@ -42,3 +51,9 @@ class Connector:
 
     def cached_tokens(self, body: Body, request: Request) -> int:
         return request.cached_tokens or 0
+
+
+class SharedStoreConnector(Connector):
+    """Does nothing itself: the engines are given one `shared_store`."""
+
+    name = "LMCacheConnectorV1"

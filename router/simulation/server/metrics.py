@@ -1,6 +1,6 @@
 """/metrics under vLLM's names. Like vLLM's, the gauges move only when a step ends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,15 +12,26 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._ranks = [_RankMetrics(engine, rank) for rank, engine in enumerate(engines)]
 
     def render(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        for first, *others in zip(*[rank.collect() for rank in self._ranks], strict=True):
+            first.samples += [sample for other in others for sample in other.samples]
+            yield first
+
+
+class _RankMetrics:
+    def __init__(self, engine: Engine, rank: int) -> None:
+        self._engine = engine
+        self._rank = str(rank)
+
+    def collect(self) -> Iterator[Metric]:
         config, gauges = self._engine.config, self._engine.gauges
-        names, values = ["engine", "model_name"], ["0", config.model]
+        names, values = ["engine", "model_name"], [self._rank, config.model]
         for name, level in (
             ("num_requests_running", gauges.running),
             ("num_requests_waiting", gauges.waiting),
@@ -38,7 +49,7 @@ class Metrics(Collector):
             by_source.add_metric([*values, source], total)
         yield by_source
         settings = {
-            "engine": "0",
+            "engine": self._rank,
             "block_size": str(config.block_size),
             "num_gpu_blocks": str(config.blocks_total),
             "kv_cache_size_tokens": str(config.blocks_total * config.block_size),

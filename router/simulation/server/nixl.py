@@ -60,7 +60,7 @@ class NixlConnector(Connector):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def prepare(self, body: Body, request: Request) -> None:
+    def prepare(self, body: Body, request: Request, finish_reason: str) -> None:
         self._send_unsent_releases()
         request.keep_kv = bool((body.kv_transfer_params or {}).get("do_remote_decode"))
         request.source = self._source(body)

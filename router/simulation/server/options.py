@@ -17,6 +17,9 @@ class ServerOptions:
     tokens_per_event: int = 1  # the most; the first token always comes alone
     connector: type[Connector] = NixlConnector  # plain Connector for a replica that can't hand KV over
     adapters: tuple[str, ...] = ()
+    data_parallel_size: int = 1  # schedulers behind the one port
+    lockstep: bool = False  # only published: the ranks say that they step together
+    store_responses: bool = False
     api_key: str | None = None  # asked for on every path
     max_queued_requests: int | None = None
     keep_alive_s: float = 5.0
@@ -27,6 +30,6 @@ class ServerOptions:
     publish_url: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("speed", "tokens_per_event", "keep_alive_s", "state_period_s"):
+        for name in ("speed", "tokens_per_event", "data_parallel_size", "keep_alive_s", "state_period_s"):
             if not getattr(self, name) > 0:
                 raise UsageError(f"an engine's {name} must be above 0, not {getattr(self, name)}")

@@ -14,5 +14,9 @@ def bad_parameter(name: str, message: str) -> Refusal:
     return Refusal(400, f"{message} (parameter={name})", param=name)
 
 
+def schema_error(place: str, message: str) -> Refusal:
+    return Refusal(400, f"1 validation error:\n  {{'loc': '{place}', 'msg': {message!r}}}", "Bad Request", place)
+
+
 def internal_error() -> Refusal:
     return Refusal(500, "Internal server error", "InternalServerError")

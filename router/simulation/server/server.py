@@ -3,13 +3,14 @@
 import asyncio
 import secrets
 from dataclasses import replace
+from functools import partial
 
 from engine_state.publisher import Publisher
 from engine_state.record import EngineState
 from engine_state.stores import open_store
 from router.simulation.model import Counters, Engine, EngineConfig, TierStore
 from router.simulation.server.clock import LoopClock
-from router.simulation.server.connector import Site
+from router.simulation.server.connector import Connector, Site
 from router.simulation.server.http import Connection, Exchange
 from router.simulation.server.options import HOST, ServerOptions
 from router.simulation.server.routes import Routes
@@ -29,9 +30,10 @@ class EngineServer:
         self.port = self.options.port
         self.connections: set[Connection] = set()
         self._shared_store = shared_store
-        self._side_port = self.options.side_port
+        first = self.options.side_port
+        self.side_ports = [first and first + rank for rank in range(self.options.data_parallel_size)]
         self._server: asyncio.Server | None = None
-        self._publisher: Publisher | None = None
+        self._publishers: list[Publisher] = []
 
     @property
     def url(self) -> str:
@@ -47,19 +49,21 @@ class EngineServer:
 
     @property
     def pinned_blocks(self) -> int:
-        return self.engine.leases.pinned_blocks
+        return sum(engine.leases.pinned_blocks for engine in self.ranks)
 
     @property
     def used_blocks(self) -> int:
-        return self.config.blocks_total - self.engine.cache.free_blocks
+        return sum(self.config.blocks_total - engine.cache.free_blocks for engine in self.ranks)
 
     @property
     def open_requests(self) -> int:
         """Generations whose client is still there and has not had the whole answer."""
         return sum(1 for connection in self.connections if connection.exchange and connection.exchange.on_hang_up)
 
-    def state(self) -> EngineState:
-        state = self.engine.state()
+    def state(self, rank: int = 0) -> EngineState:
+        state = self.ranks[rank].state()
+        if len(self.ranks) > 1:
+            state.dp_rank, state.dp_size, state.dp_lockstep = rank, len(self.ranks), self.options.lockstep
         state.url = self.url if self.options.publish_url else None
         state.sample_age_s = (state.sample_age_s or 0) / self.options.speed
         state.kv_lease_s = state.kv_lease_s and self.config.lease_s
@@ -73,7 +77,7 @@ class EngineServer:
 
     async def start(self) -> None:
         options = self.options
-        store = open_store(options.state_uri) if options.state_uri else None
+        stores = [open_store(options.state_uri) for _ in self.side_ports if options.state_uri]
         server = await asyncio.get_running_loop().create_server(
             lambda: Connection(self.handle, self.connections, options.keep_alive_s),
             HOST,
@@ -83,12 +87,12 @@ class EngineServer:
         )
         self.port = server.sockets[0].getsockname()[1]
         self._boot()
-        self._side_port = await self.connector.start()
+        self.side_ports = [await connector.start() for connector in self.connectors]
         self._server = server
         await server.start_serving()
-        if store:
-            self._publisher = Publisher(store, self.state, period_s=options.state_period_s)
-            self._publisher.start()
+        for rank, store in enumerate(stores):
+            self._publishers.append(Publisher(store, partial(self.state, rank), period_s=options.state_period_s))
+            self._publishers[-1].start()
 
     async def stop(self) -> None:
         """As if killed: connections are cut, and its KV is gone."""
@@ -99,7 +103,8 @@ class EngineServer:
         self.clock.close()
         for connection in list(self.connections):
             connection.transport.abort()
-        await self.connector.stop()
+        for connector in self.connectors:
+            await connector.stop()
         await self.stop_publishing()
         await asyncio.sleep(0)  # the sockets close on the loop's next turn
 
@@ -108,8 +113,8 @@ class EngineServer:
         await self.start()
 
     async def stop_publishing(self) -> None:
-        publisher, self._publisher = self._publisher, None
-        if publisher:
+        publishers, self._publishers = self._publishers, []
+        for publisher in publishers:
             await asyncio.to_thread(publisher.stop)
 
     async def __aenter__(self) -> "EngineServer":
@@ -129,6 +134,12 @@ class EngineServer:
         )
         self.clock = self.make_clock()
         boot_id = secrets.token_hex(8)
-        self.engine = Engine(self.clock, config, self.engine_id, boot_id=boot_id, shared_store=self._shared_store)
-        self.connector = options.connector(Site(self.engine, HOST, self._side_port, options.transfer_failure_s))
-        self.routes = Routes(self.engine, self.connector, options, lambda: self.open_requests)
+        self.connectors: list[Connector] = []
+        for rank, side_port in enumerate(self.side_ports):
+            name = f"{self.engine_id}-dp{rank}" if options.data_parallel_size > 1 else self.engine_id
+            engine = Engine(self.clock, config, name, boot_id=boot_id, shared_store=self._shared_store)
+            site = Site(engine, HOST, side_port, options.transfer_failure_s, rank, self.connectors)
+            self.connectors.append(options.connector(site))
+        self.ranks = [connector.site.engine for connector in self.connectors]
+        self.engine, self.connector = self.ranks[0], self.connectors[0]
+        self.routes = Routes(self.connectors, options, lambda: self.open_requests)

@@ -1,0 +1,57 @@
+"""How one route words a generation's reply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from router.simulation.model import Request
+from router.simulation.server.refusal import Refusal
+from router.simulation.server.wire import Json
+
+
+@dataclass(slots=True)
+class Choice:
+    request: Request
+    prompt: bytes
+    sample: int
+    right_answer: bytes
+    finish_reason: str
+    output: bytes = b""
+
+
+class Form(ABC):
+    """Usage comes as a completion has it, and `params` are the connector's `kv_transfer_params`."""
+
+    def __init__(self, reply_id: str, model: str) -> None:
+        self.id = reply_id
+        self.model = model
+
+    def sequence_id(self, prompt_index: int) -> str:
+        return self.id
+
+    def started(self) -> None:  # noqa: B027 - only a stored response needs it
+        """The engine has taken the request."""
+
+    @abstractmethod
+    def whole(self, choices: list[Choice], usage: Json, params: Json | None) -> bytes: ...
+
+    def error(self, refusal: Refusal) -> bytes:
+        return refusal.body
+
+    def opening(self) -> list[bytes]:
+        """The events that don't wait for a token."""
+        return []
+
+    @abstractmethod
+    def first_token(self, index: int, choice: Choice) -> list[bytes]: ...
+
+    @abstractmethod
+    def text(
+        self, index: int, text: str, finish_reason: str | None, params: Json | None, usage: Callable[[], Json]
+    ) -> bytes: ...
+
+    @abstractmethod
+    def closing(self, last: Choice, usage: Json) -> list[bytes]: ...
+
+    @abstractmethod
+    def failure(self, error: Refusal) -> list[bytes]: ...
