@@ -20,6 +20,7 @@ from router.api.app import App
 from router.errors import RequestError, UsageError
 from router.service import Service
 from router.settings import Settings, load_settings
+from router.telemetry.logs import configure_logging
 from router.transport.server import ClientConnection, ConnectionLimits
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ async def listening(settings: Settings) -> AsyncIterator[Listening]:
 
 def main(argv: Sequence[str]) -> int:
     settings = load_settings(argv)
-    logging.basicConfig(level=settings.log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
+    configure_logging(settings.log_level, settings.log_format)
     uvloop.run(_serve(settings))
     return 0
 

@@ -18,7 +18,6 @@ from router.handoff.admission import Admission, QueueLimits
 from router.handoff.context import Context, RequestLimits
 from router.handoff.dialects import Dialects
 from router.handoff.failure import RetryBudget
-from router.handoff.history import Observer
 from router.handoff.journey import Journey
 from router.handoff.release import Releaser
 from router.placement.offer import Rules
@@ -27,6 +26,7 @@ from router.placement.policies import make_policy
 from router.placement.pools import can_split
 from router.placement.prompt import PromptReader
 from router.settings import Settings
+from router.telemetry.observer import Telemetry
 from router.transport.links import Links
 from router.transport.tls import engine_tls
 
@@ -38,7 +38,7 @@ _REUSE_RULE = re.compile(r"(?:(.+)=)?(none|block|prompt_end|interval:[1-9]\d*)")
 
 
 class Service:
-    """Making one touches no socket and no file but certificates. It raises UsageError."""
+    """Making one touches no socket and no file but certificates and the decision log. It raises UsageError."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -52,8 +52,9 @@ class Service:
         self.links = _links(settings)
         self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
         self.feed = _feed(settings, self.fleet)
-        self.observer = Observer()
         self.dialects = Dialects(self.placer, self.links, settings.kv_connector, settings.kv_handoff_key)
+        stores = {name for name, dialect in self.dialects.items() if getattr(dialect, "through_store", False)}
+        self.observer = self.telemetry = Telemetry(settings, self.placer, stores)
         self.context = Context(
             self.placer,
             Admission(self.placer, _queue_limits(settings)),
@@ -66,6 +67,7 @@ class Service:
         )
         notices = Notices(self.fleet, expects_state=self.feed is not None)
         self.chores: list[Callable[[], Awaitable[None]]] = [self._tick, self.prober.run, notices.run]
+        self.chores.append(self.telemetry.run)
         if self.feed is not None:
             self.chores.append(self.feed.run)
 

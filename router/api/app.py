@@ -12,6 +12,7 @@ from router.api.workers import worker_routes
 from router.errors import RequestError
 from router.handoff.routes import route_for
 from router.service import Service
+from router.telemetry.routes import decision_routes, open_routes
 
 
 class App:
@@ -37,6 +38,8 @@ def _other_routes(service: Service) -> FastAPI:
     admin = [Depends(admin_only)]
     app.include_router(public_routes(service))
     app.include_router(worker_routes(service), dependencies=admin)
+    app.include_router(open_routes(service))
+    app.include_router(decision_routes(service), dependencies=admin)
     return app
 
 

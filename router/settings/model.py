@@ -59,6 +59,12 @@ class Settings(BaseModel):
     """The port to listen on."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object to a line."""
+    decision_log: Path | None = None
+    """Append a JSON line for each request to this file, which simulate reads as a trace."""
+    otlp_endpoint: str | None = Field(None, repr=False)
+    """Send spans to this OTLP/HTTP collector: http://collector:4318."""
 
     client_api_key: list[Key] = Field([], repr=False)
     """A key that clients must send. Repeats."""

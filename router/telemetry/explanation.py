@@ -1,0 +1,206 @@
+"""Why a request went where it did: every candidate as it looked then, and what each loser lost on."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import msgspec
+
+from router.fleet.booking import Leg
+from router.fleet.load import Load
+from router.handoff.history import History
+from router.placement.offer import Candidate
+from router.placement.placer import Assignment, Placement
+from router.telemetry.recent import MAX_LISTED, Context, Decision, cost_of
+from router.telemetry.summary import Summary, micros, summarise
+from router.telemetry.timings import Timings, timings_of
+from router.telemetry.tokens import TokenSources, token_sources
+
+_TIE_FRAC = 0.01
+_STAYED = "one engine alone was the better plan"
+
+
+class CandidateView(msgspec.Struct):
+    engine: str
+    leg: Leg
+    chosen: bool
+    lost_because: str | None
+    cost: float | None
+    terms: Mapping[str, float]
+    state_source: str
+    state_age_s: float | None
+    running: int
+    waiting: int
+    kv_used_frac: float | None
+    max_prefill_remaining: int
+    pending_prefill_tokens: int
+    cached_tokens: int
+
+
+class LegView(msgspec.Struct):
+    leg: Leg
+    engine: str
+    request_id: str  # what the engine's log calls it
+    tokens: TokenSources | None
+
+
+class Failure(msgspec.Struct):
+    engine: str
+    phase: str
+    cause: str
+
+
+class LiveChoice(msgspec.Struct):
+    verdict: str
+    prefill_engine: str | None
+    decode_engine: str | None
+
+
+class AttemptView(msgspec.Struct):
+    reason: str
+    fallback: bool
+    legs: list[LegView]
+    candidates: list[CandidateView]
+    reconsidered: list[CandidateView]  # the decode candidates when prefill ended, if the target was then changed
+    unlisted_candidates: int
+    unhealthy_engines: list[str]
+    predicted: Timings
+    actual: Timings
+    failure: Failure | None
+    with_live_state: LiveChoice | None
+
+
+class Explanation(msgspec.Struct):
+    request: Summary
+    attempts: list[AttemptView]
+
+
+def explain(decision: Decision, store_dialects: Collection[str]) -> Explanation:
+    return Explanation(
+        summarise(decision, Summary), [_attempt(decision.history, c, store_dialects) for c in decision.attempts]
+    )
+
+
+def _attempt(history: History, context: Context, store_dialects: Collection[str]) -> AttemptView:
+    attempt, placement = context.attempt, context.attempt.placement
+    plan, second, failure = placement.plan, placement.second_offer, attempt.failure
+    answer = history.usage if attempt is history.attempts[-1] else None
+
+    def leg(each: Assignment) -> LegView:
+        tokens = token_sources(attempt, each, answer, store_dialects)
+        return LegView(each.booking.leg, each.engine.name, each.booking.id, tokens)
+
+    live = None
+    if (compared := context.comparison) is not None:
+        live = LiveChoice(compared.verdict, compared.prefill_engine, compared.decode_engine)
+    retarget = placement.decode.seen
+    return AttemptView(
+        reason=str(plan.reason),
+        fallback=placement.fallback,
+        legs=[leg(each) for each in (placement.prefill, placement.decode) if each is not None],
+        candidates=list(_candidates(placement)),
+        reconsidered=_rivals(second.decode, "decode", retarget) if second and retarget else [],
+        unlisted_candidates=context.unlisted,
+        unhealthy_engines=[e.name for e in context.unhealthy if e.serves(placement.offer.demand.model)][:MAX_LISTED],
+        predicted=_predicted(placement),
+        actual=Timings(*map(micros, msgspec.structs.astuple(timings_of(attempt)))),
+        failure=failure and Failure(failure[0].name, failure[1], failure[2]),
+        with_live_state=live,
+    )
+
+
+def _predicted(placement: Placement) -> Timings:
+    plan, first = placement.plan, placement.prefill or placement.decode
+    prefill_s = plan.prefill.load.prefill_backlog_s + first.booking.prefill_s
+    handoff_s = max(plan.first_token_s - prefill_s, 0.0) if placement.prefill and plan.first_token_s else None
+    return Timings(micros(prefill_s), None, micros(handoff_s), micros(plan.first_token_s))
+
+
+def _candidates(placement: Placement) -> Iterator[CandidateView]:
+    offer = placement.offer
+    source, target = placement.plan.prefill, placement.plan.decode
+    if source is target:
+        yield from _rivals(offer.local, "local", target)
+        yield from (_view(c, "prefill", _STAYED) for c in offer.prefill)
+        yield from (_view(c, "decode", _unfit(c, "decode") or _STAYED) for c in offer.decode)
+    else:
+        yield from _rivals(offer.prefill, "prefill", source, taken=target)
+        yield from _rivals(offer.decode, "decode", target, taken=source)
+        yield from (_view(c, "local", _unfit(c, "local") or "a hand-off was the better plan") for c in offer.local)
+    for c in getattr(offer, "without_room", ()):
+        yield _view(c, "decode" if offer.decode else "local", f"no room in its KV cache{_kv_note(c.load)}")
+
+
+def _rivals(
+    candidates: Sequence[Candidate], leg: Leg, winner: Candidate, taken: Candidate | None = None
+) -> list[CandidateView]:
+    losers = sorted((c for c in candidates if c is not winner), key=lambda c: cost_of(c, leg) or float("inf"))
+    reasons = ["it took the other leg" if c is taken else _why_lost(c, winner, leg) for c in losers]
+    return [_view(winner, leg, None), *(_view(c, leg, why) for c, why in zip(losers, reasons, strict=True))]
+
+
+def _why_lost(loser: Candidate, winner: Candidate, leg: Leg) -> str:
+    if (loser.stalled > winner.stalled or loser.full > winner.full) and (unfit := _unfit(loser, leg)):
+        return unfit
+    cost, best = cost_of(loser, leg), cost_of(winner, leg)
+    if cost is None or best is None:
+        return _worse_signal(loser, winner, leg)
+    if abs(cost - best) <= _TIE_FRAC * abs(best):
+        return "a tie"
+    if cost < best:
+        return "cheaper for this leg alone, but not in the plan that the policy chose"
+    own, winners = _terms(loser, leg), _terms(winner, leg)
+    term = max(own, key=lambda name: own[name] - winners.get(name, 0.0))
+    if term == "score":
+        return f"a higher score: {cost:.6g} against {best:.6g}"
+    return f"{_duration(cost - best)} dearer, most of all in {term} (+{_duration(own[term] - winners.get(term, 0.0))})"
+
+
+def _unfit(c: Candidate, leg: Leg) -> str | None:
+    if c.stalled and leg != "prefill":
+        return f"stalled: {c.load.max_prefill_remaining:,} tokens left in a large prefill"
+    return f"at the KV wall{_kv_note(c.load)}" if c.full and leg != "prefill" else None
+
+
+def _worse_signal(loser: Candidate, winner: Candidate, leg: Leg) -> str:
+    """For a policy that gives no costs."""
+    own, best = loser.load, winner.load
+    if leg != "decode" and own.pending_prefill_tokens > best.pending_prefill_tokens:
+        return f"more prefill queued: {own.pending_prefill_tokens:,} tokens against {best.pending_prefill_tokens:,}"
+    if loser.cached_tokens < winner.cached_tokens:
+        return f"less of the prompt cached: {loser.cached_tokens:,} tokens against {winner.cached_tokens:,}"
+    if own.requests > best.requests:
+        return f"more requests: {own.requests} against {best.requests}"
+    if own.ongoing_tokens > best.ongoing_tokens:
+        return f"more tokens in progress: {own.ongoing_tokens:,} against {best.ongoing_tokens:,}"
+    return "no worse by any signal; the policy took another"
+
+
+def _view(c: Candidate, leg: Leg, lost_because: str | None) -> CandidateView:
+    load = c.load
+    return CandidateView(
+        engine=c.engine.name,
+        leg=leg,
+        chosen=lost_because is None,
+        lost_because=lost_because,
+        cost=micros(cost_of(c, leg)),
+        terms={name: round(value, 6) for name, value in _terms(c, leg).items()},
+        state_source=load.source,
+        state_age_s=micros(load.age_s),
+        running=load.running,
+        waiting=load.waiting,
+        kv_used_frac=load.kv_used_frac and round(load.kv_used_frac, 4),
+        max_prefill_remaining=load.max_prefill_remaining,
+        pending_prefill_tokens=load.pending_prefill_tokens,
+        cached_tokens=c.cached_tokens,
+    )
+
+
+def _terms(c: Candidate, leg: Leg) -> Mapping[str, float]:
+    return (c.terms or {}).get(leg, {})
+
+
+def _kv_note(load: Load) -> str:
+    return "" if load.kv_used_frac is None else f": {load.kv_used_frac:.0%} used"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"

@@ -1,0 +1,82 @@
+"""Metric families, and Prometheus's text format.
+
+prometheus-client locks and validates at every update, and escapes by regular expression at every sample. These are
+only ever touched on the event loop, so an update is one dict or list operation. benchmarks/telemetry_cost.py compares.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+PREFIX = "pd_router_"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Labels = tuple[str, ...]
+
+
+class Family:
+    kind = "gauge"
+
+    def __init__(self, name: str, meaning: str, *labels: str) -> None:
+        self.name = PREFIX + name
+        self.meaning = meaning
+        self.labels = labels
+        pairs = ",".join(f'{label}="%s"' for label in labels)
+        self._template = f"{self.name}{{{pairs}}} %s\n" if labels else f"{self.name} %s\n"
+
+    def heading(self) -> str:
+        return f"# HELP {self.name} {self.meaning}\n# TYPE {self.name} {self.kind}\n"
+
+    def lines(self, samples: Iterable[tuple[Labels, float]]) -> Iterator[str]:
+        yield self.heading()
+        for labels, value in samples:
+            yield self._template % (*map(_escaped, labels), value)
+
+
+class Total(Family):
+    """A counter that something else keeps."""
+
+    kind = "counter"
+
+
+class Counter(Total):
+    """Update it as `counter.values[labels] += n`. Where a label is `engine`, it comes first."""
+
+    def __init__(self, name: str, meaning: str, *labels: str, known: Iterable[Labels] = ()) -> None:
+        super().__init__(name, meaning, *labels)
+        # A series that starts at 1 shows no increase, so those that an alert watches start at 0.
+        self.values: defaultdict[Labels, float] = defaultdict(int, dict.fromkeys(known if labels else [()], 0))
+
+    def keep_engines(self, names: Container[str]) -> None:
+        if self.labels[:1] == ("engine",):
+            for labels in [labels for labels in self.values if labels[0] not in names]:
+                del self.values[labels]
+
+    def render(self) -> Iterator[str]:
+        return self.lines(self.values.copy().items())
+
+
+class Histogram(Family):
+    kind = "histogram"
+
+    def __init__(self, name: str, meaning: str, bounds: Sequence[float]) -> None:
+        super().__init__(name, meaning)
+        self.bounds = [float(bound) for bound in bounds]
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def render(self) -> Iterator[str]:
+        totals = list(accumulate(self.counts))
+        buckets = [
+            f'{self.name}_bucket{{le="{le}"}} {n}\n' for le, n in zip([*self.bounds, "+Inf"], totals, strict=True)
+        ]
+        yield f"{self.heading()}{''.join(buckets)}{self.name}_sum {self.sum}\n{self.name}_count {totals[-1]}\n"
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")

@@ -1,0 +1,112 @@
+"""Hears of every request, and passes it to whatever keeps count or record."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from router.errors import UsageError
+from router.fleet.engine import Engine
+from router.handoff.history import AttemptHistory, History, Observer, Release
+from router.handoff.routes import ROUTES
+from router.placement.placer import Placer
+from router.placement.policies import make_policy
+from router.settings import Settings
+from router.telemetry.compare import Comparer
+from router.telemetry.decision_log import DecisionLog
+from router.telemetry.exposition import Counter
+from router.telemetry.logs import TroubleLog
+from router.telemetry.metrics import Metrics
+from router.telemetry.recent import Context, Decision, Recent, is_troubled
+from router.telemetry.tally import Tally
+
+if TYPE_CHECKING:
+    from router.telemetry.tracing import Tracing
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_TRACED_ROUTES = frozenset(path for path, route in ROUTES.items() if route.work != "none")
+
+
+class Telemetry(Observer):
+    """Making one raises UsageError."""
+
+    def __init__(self, settings: Settings, placer: Placer, store_dialects: Collection[str] = ()) -> None:
+        self.started_at = time.monotonic()
+        self.store_dialects = store_dialects
+        self.metrics = Metrics()
+        self.tally = Tally(self.metrics, placer.fleet, store_dialects)
+        self.recent = Recent()
+        self.log = DecisionLog(settings.decision_log, store_dialects) if settings.decision_log else None
+        self._fleet = placer.fleet
+        self._trouble = TroubleLog()
+        self._tracing = _tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None
+        self._comparer = None
+        if settings.engine_state_mode == "compare":
+            policy = make_policy(settings.policy, placer.rules, settings.prefill_policy, settings.decode_policy)
+            self._comparer = Comparer(placer, policy, self.metrics)
+
+    def began(self, history: History) -> None:
+        self.recent.open[history] = Decision(history)
+        if self._tracing is not None:
+            self._tracing.began(history)
+
+    def placed(self, history: History, attempt: AttemptHistory) -> None:
+        self.tally.placed(history, attempt)
+        comparison = self._comparer.take(attempt.placement.plan) if self._comparer else None
+        self.recent.placed(history, Context(attempt, self.tally.unhealthy, comparison))
+
+    def ended(self, history: History) -> None:
+        decision = self.recent.open.pop(history, None) or Decision(history)
+        try:
+            self.tally.ended(history)
+            if self.log is not None and history.demand is not None and history.route in _TRACED_ROUTES:
+                self.log.add(decision)
+            if self._tracing is not None:
+                self._tracing.ended(history)
+            if is_troubled(history):
+                self._trouble.note(history)
+            self.recent.keep(decision)
+        except Exception:  # the client is still to be sent the end of its answer
+            logger.exception("request %s couldn't be recorded", history.id)
+
+    def unclaimed(self, source: Engine, release: Release) -> None:
+        self.metrics.unclaimed.values[source.name, release] += 1
+
+    def forget_removed_engines(self) -> None:
+        names = {engine.name for engine in self._fleet}
+        for family in self.metrics.families:
+            if isinstance(family, Counter):
+                family.keep_engines(names)
+
+    async def run(self) -> None:
+        if self.log is not None:
+            self.log.start()
+        try:
+            await self._tick()
+        finally:
+            if self.log is not None:
+                await asyncio.to_thread(self.log.stop)
+            if self._tracing is not None:
+                await asyncio.to_thread(self._tracing.close)
+
+    async def _tick(self) -> None:
+        version = None
+        while True:
+            self.tally.tick()
+            if version != self._fleet.version:
+                version = self._fleet.version
+                self.forget_removed_engines()
+            due = time.monotonic() + _TICK_S
+            await asyncio.sleep(_TICK_S)
+            self.metrics.loop_lag.observe(max(time.monotonic() - due, 0.0))
+
+
+def _tracing(endpoint: str) -> "Tracing":
+    try:
+        from router.telemetry.tracing import Tracing
+    except ImportError:
+        raise UsageError("--otlp-endpoint needs OpenTelemetry: pip install 'pd-router[tracing]'") from None
+    return Tracing(endpoint)

@@ -1,0 +1,101 @@
+"""The body of /metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from router.fleet.health import Status
+from router.handoff.history import Release
+from router.service import Service
+from router.telemetry.exposition import Family, Labels, Total
+from router.telemetry.gauges import Reading, engine_lines
+from router.telemetry.slices import gather_slowly
+
+Samples = Callable[[Service], Iterable[tuple[Labels, float]]]
+
+
+def _info(service: Service) -> list[tuple[Labels, float]]:
+    return [((policy_name(service), state_mode(service)), 1)]
+
+
+def _engines(service: Service) -> list[tuple[Labels, float]]:
+    counts = Counter((engine.role, engine.health.status) for engine in service.fleet)
+    return [(labels, counts[labels]) for labels in product(sorted({role for role, _ in counts}), get_args(Status))]
+
+
+def _records(service: Service) -> list[tuple[Labels, float]]:
+    untied = sum([tie.engine is None for tie in service.fleet.ties.records.values()])
+    return [(("true",), len(service.fleet.ties.records) - untied), (("false",), untied)] if service.feed else []
+
+
+def _one(read: Callable[[Service], float | None]) -> Samples:
+    return lambda service: [] if (value := read(service)) is None else [((), value)]
+
+
+ROUTER_GAUGES: Sequence[tuple[Family, Samples]] = (
+    (Family("info", "Always 1. The state mode is on, compare or off.", "policy", "state_mode"), _info),
+    (Family("ready", "1 while /readiness answers 200."), _one(lambda s: int(s.why_unready() is None))),
+    (Family("engines", "Engines, by health.", "role", "status"), _engines),
+    (Family("active_requests", "Requests that hold a booking."), _one(lambda s: s.context.admission.active)),
+    (Family("queued_requests", "Requests that wait for room."), _one(lambda s: s.context.admission.queued)),
+    (
+        Family("state_records", "Records that are being published, by whether an engine is known for them.", "tied"),
+        _records,
+    ),
+    (
+        Family("state_store_up", "1 if the last read of the state store worked."),
+        _one(lambda s: int(s.feed.reader.error is None) if s.feed else None),
+    ),
+    (
+        Total("state_junk_records_total", "Records that were skipped as malformed."),
+        _one(lambda s: s.feed.reader.junk_records if s.feed else None),
+    ),
+    (
+        Total("decision_log_dropped_total", "Lines that couldn't be written to the decision log."),
+        _one(lambda s: s.telemetry.log.dropped if s.telemetry.log else None),
+    ),
+)
+
+
+def policy_name(service: Service) -> str:
+    settings = service.settings
+    return "+".join(
+        dict.fromkeys([settings.prefill_policy or settings.policy, settings.decode_policy or settings.policy])
+    )
+
+
+def state_mode(service: Service) -> str:
+    return "off" if service.feed is None else service.settings.engine_state_mode
+
+
+async def read_engines(service: Service) -> list[Reading]:
+    """Also brings the counters up to date."""
+    tally = service.telemetry.tally
+    await gather_slowly(map(tally.catch_up, tally.unsettled()))
+    return await gather_slowly(Reading.of(engine, time.monotonic()) for engine in list(service.fleet))
+
+
+async def scrape(service: Service) -> bytes:
+    readings = await read_engines(service)
+    service.telemetry.forget_removed_engines()
+    return "".join(await gather_slowly(_lines(service, readings))).encode(errors="replace")
+
+
+def _lines(service: Service, readings: Sequence[Reading]) -> Iterator[str]:
+    metrics = service.telemetry.metrics
+    for reading in readings:  # a series that starts at 1 shows no increase
+        if reading.engine.role in ("prefill", "mixed"):
+            metrics.missing_handoffs.values[reading.engine.name,] += 0
+            for release in get_args(Release):
+                metrics.unclaimed.values[reading.engine.name, release] += 0
+            yield ""
+    for family, samples in ROUTER_GAUGES:
+        yield from family.lines(samples(service))
+    for kept in metrics.families:
+        yield from kept.render()
+    yield from engine_lines(readings)
+    yield generate_latest(ProcessCollector(registry=CollectorRegistry())).decode()

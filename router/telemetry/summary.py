@@ -1,0 +1,73 @@
+"""A request in one record: a row of /decisions, and most of a line of the decision log."""
+
+import time
+from typing import TypeVar
+
+import msgspec
+
+from router.telemetry import timings
+from router.telemetry.recent import MAX_MODEL_LENGTH, Decision
+
+
+class Summary(msgspec.Struct, gc=False):
+    id: str
+    timestamp: float  # of its arrival, in Unix milliseconds
+    route: str
+    model: str | None = None
+    outcome: str = "in_flight"
+    status: int | None = None
+    error: str | None = None
+    input_length: int = 0
+    output_length: int = 0
+    cached_tokens: int | None = None  # as the engine that prefilled reported them
+    prefill_engine: str | None = None  # None for a plan with no hand-off
+    decode_engine: str | None = None
+    reason: str | None = None
+    state_source: str | None = None
+    attempts: int = 0
+    queue_s: float | None = None
+    predicted_first_token_s: float | None = None
+    first_token_s: float | None = None
+    total_s: float | None = None
+    live_verdict: str | None = None  # in compare mode
+
+
+S = TypeVar("S", bound=Summary)
+
+
+def unix_s(monotonic_s: float) -> float:
+    return time.time() - time.monotonic() + monotonic_s
+
+
+def summarise(decision: Decision, kind: type[S]) -> S:
+    history, demand = decision.history, decision.history.demand
+    summary = kind(history.id, round(unix_s(history.arrived_at) * 1e4) / 10, history.route)
+    if demand is not None:
+        summary.model, summary.input_length = demand.model and demand.model[:MAX_MODEL_LENGTH], demand.prompt_tokens
+    if history.ended_at is not None:
+        summary.outcome, summary.status, summary.error = history.outcome or "failed", history.status, history.error_code
+        summary.total_s = micros(history.ended_at - history.arrived_at)
+    if not decision.attempts:
+        return summary
+    context = decision.attempts[-1]
+    placement, usage = context.attempt.placement, context.attempt.prefill_usage or history.usage
+    if usage is not None:
+        summary.input_length, summary.cached_tokens = usage.prompt_tokens or summary.input_length, usage.cached_tokens
+    summary.output_length = timings.output_tokens(history)
+    summary.prefill_engine = placement.prefill.engine.name if placement.prefill else None
+    summary.decode_engine = placement.decode.engine.name
+    summary.reason, summary.state_source = str(placement.plan.reason), placement.plan.decode.load.source
+    summary.attempts = len(decision.attempts)
+    summary.queue_s, summary.first_token_s = micros(timings.queue_s(history)), micros(timings.first_token_s(history))
+    if placement.plan.first_token_s is not None:
+        summary.predicted_first_token_s = micros(
+            placement.offer.now - history.arrived_at + placement.plan.first_token_s
+        )
+    if context.comparison is not None:
+        summary.live_verdict = context.comparison.verdict
+    return summary
+
+
+def micros(seconds: float | None) -> float | None:
+    """To the microsecond. `round(seconds, 6)` is three times as slow."""
+    return None if seconds is None else (seconds * 1e6 + 0.5) // 1 / 1e6
