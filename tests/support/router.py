@@ -114,3 +114,32 @@ async def pools(prefills=1, decodes=1, engines=None, **settings):
 async def pair(engines=None, **settings):
     async with pools(1, 1, engines, **settings) as (router, (prefill,), (decode,)):
         yield router, prefill, decode
+
+
+@asynccontextmanager
+async def raw_client(router, body=None, *, path="/v1/completions", head=None):
+    """A bare socket that has sent a request, or only `head`. Leaving the block hangs up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", router.port)
+    data = b"" if body is None else json.dumps(body).encode()
+    if head is None:
+        head = b"POST %b HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % (path.encode(), len(data))
+    writer.write(head + data)
+    try:
+        yield reader, writer
+    finally:
+        writer.transport.abort()
+
+
+def script_next_leg(engines, *faults):
+    """Gives the faults to whichever of the engines get the next generation requests, in order."""
+    waiting = list(faults)
+
+    def take(exchange, serve):
+        waiting.pop(0)(exchange, serve) if waiting else serve()
+
+    for engine in engines:
+        engine.script(take, times=len(faults))
+
+
+def count_legs(engines):
+    return sum(len(engine.generations) for engine in engines)

@@ -1,0 +1,67 @@
+"""A read after the lease answers 200 with wrong text. No such answer may reach a client."""
+
+import asyncio
+
+import pytest
+
+from router.simulation.server import expected_text
+from tests.support.engines import Delay
+from tests.support.router import completion, pair, pools, script_next_leg, text_of, until
+
+COMPLETIONS = "/v1/completions"
+BODY = completion("word " * 200)
+
+pytestmark = pytest.mark.parametrize("stream", [False, True])
+
+
+async def test_a_decode_leg_that_is_held_past_the_lease_is_redone(stream):
+    async with pair({"lease_s": 2}, kv_lease_secs=2) as (router, prefill, decode):
+        decode.script(Delay(3))
+        if not stream:
+            decode.script(Delay(3))  # what holds the leg also holds the canary behind it
+        assert text_of(await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})) == expected_text(BODY)
+        assert len(prefill.generations) == 2
+        assert decode.counters.wrong_reads == 0
+
+
+async def test_a_leg_that_arrives_late_although_it_was_closed_cannot_spoil_the_answer(stream):
+    async with pair({"lease_s": 1}, kv_lease_secs=1) as (router, _, decode):
+        decode.freeze()
+        asking = asyncio.ensure_future(router.http.post(COMPLETIONS, json=BODY | {"stream": stream}))
+        await until(lambda: decode.generations)
+        await asyncio.sleep(1.5)
+        decode.thaw()
+        assert text_of(await asking) == expected_text(BODY)
+        assert text_of(await router.http.post(COMPLETIONS, json=BODY)) == expected_text(BODY)
+
+
+async def test_a_handoff_into_a_long_step_moves_and_the_lease_comes_from_the_record(stream, tmp_path):
+    engines = {"lease_s": 2, "state_uri": tmp_path.as_uri()}
+    async with pools(1, 2, engines, engine_state_uri=tmp_path.as_uri()) as (router, (prefill,), decodes):
+        await until(lambda: router.member(prefill).report)
+
+        def stall_first(exchange, serve):
+            stalled = next(engine for engine in decodes if engine.generations)
+            stall_first.task = asyncio.ensure_future(stalled.long_step())
+            stall_first.task.add_done_callback(lambda _: serve())
+
+        script_next_leg(decodes, stall_first)
+        reply = await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})
+        assert text_of(reply) == expected_text(BODY)
+        assert reply.elapsed.total_seconds() < 20  # the default lease would have held it for 24 s
+        for engine in decodes:
+            engine.thaw()
+        await until(lambda: not any(engine.used_blocks for engine in decodes))
+        assert [engine.counters.wrong_reads for engine in decodes] == [0, 0]
+
+
+async def test_a_leg_that_waits_in_a_stepping_scheduler_keeps_its_lease(stream, tmp_path):
+    engines = {"lease_s": 3, "state_uri": tmp_path.as_uri(), "max_running": 1, "speed": 1}
+    async with pair(engines, engine_state_uri=tmp_path.as_uri()) as (router, prefill, decode):
+        await until(lambda: router.member(prefill).report and router.member(decode).report)
+        occupant = completion(max_tokens=100_000, stream=True)
+        async with router.http.stream("POST", decode.url + COMPLETIONS, json=occupant):
+            asking = asyncio.ensure_future(router.http.post(COMPLETIONS, json=BODY | {"stream": stream}))
+            await asyncio.sleep(4)
+        assert text_of(await asking) == expected_text(BODY)
+        assert len(prefill.generations) == 1
