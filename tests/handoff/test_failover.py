@@ -43,7 +43,9 @@ async def test_a_prefill_engines_refusal_is_relayed_after_one_attempt():
         assert (count_legs(prefills), decode.generations) == (1, [])
 
 
-@pytest.mark.parametrize("fault", [Reset(), Status(500), Status(503), Status(429), Status(200, {"error": {"code": 500}})])
+@pytest.mark.parametrize(
+    "fault", [Reset(), Status(500), Status(503), Status(429), Status(200, {"error": {"code": 500}})]
+)
 async def test_a_failed_prefill_moves_and_the_decode_leg_gets_the_one_that_succeeded(fault):
     async with pools(2, 1) as (router, prefills, (decode,)):
         script_next_leg(prefills, fault)
