@@ -26,7 +26,7 @@ from router.transport.server import ClientConnection, ConnectionLimits
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
-_SPARE_FILES = 64
+_SPARE_FILES = 48
 _SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
 
 
@@ -140,12 +140,12 @@ def _config(service: Service) -> uvicorn.Config:
 
 
 def _capacity(wanted: int, engines: int) -> int:
-    """Raises the limit on open files as far as it goes. A request holds two sockets."""
+    """Raises the limit on open files as far as it goes. A request holds two sockets, and shedding takes some too."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1 << 20 if hard == resource.RLIM_INFINITY else hard, hard))
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    capacity = min(wanted, max((files - _SPARE_FILES - 2 * engines) // 2, 1))
+    capacity = min(wanted, max((files * 7 // 8 - _SPARE_FILES - 2 * engines) // 2, 1))
     logger.info("room for %d client connections, with a limit of %d open files", capacity, files)
     return capacity
 

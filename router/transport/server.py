@@ -17,6 +17,8 @@ CONNECTION = "pd_router.connection"  # its key in an ASGI scope's extensions
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 200
 _LONGEST_UNREAD_S = 600.0
+_CROWDED_IDLE_S = 2.0
+_LINGER_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +33,13 @@ class ClientConnection(HttpToolsProtocol):
         self.on_hang_up: Callable[[], None] | None = None
         self.on_pressure: Callable[[bool], None] | None = None
         self._limits = limits
-        self._head_since: float | None = time.monotonic()
+        self._idle_since = time.monotonic()
+        self._idle_after: object = None  # the request whose end it has been idle since
+        self._head_since: float | None = self._idle_since
         self._head_bytes = 0
         self._unread_since: float | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        if len(self.connections) > self._limits.max_connections:
-            message = f"the router has its most connections, {self._limits.max_connections}"
-            self._refuse(RequestError(503, "too_many_connections", message))
+        self._surplus = len(self.connections) >= limits.max_connections
+        self._refused = False
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -47,6 +47,11 @@ class ClientConnection(HttpToolsProtocol):
             self.on_hang_up()
 
     def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        if self._surplus and self.cycle is None and not data.startswith((b"GET ", b"HEAD ")):  # probes still pass
+            self._refuse(self._too_many())
+            return
         super().data_received(data)
         if self._head_since is not None:
             self._head_bytes += len(data)
@@ -61,6 +66,8 @@ class ClientConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_since = None
         super().on_headers_complete()
+        if self._surplus:
+            self.cycle.keep_alive = False
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -75,22 +82,34 @@ class ClientConnection(HttpToolsProtocol):
             self.on_pressure(False)
 
     def check(self, now: float) -> None:
-        """Call now and then, to drop a client that has stopped sending or reading."""
-        if self._head_since is not None and now - self._head_since > self._limits.head_timeout_s:
-            message = f"the request's headers took over {self._limits.head_timeout_s:g} s to arrive"
-            self._refuse(RequestError(408, "upload_timeout", message))
+        """Call now and then, to drop a client that has stopped sending or reading, or is idle while room is short."""
+        if self._head_since is not None:
+            if self._surplus and now - self._head_since > _CROWDED_IDLE_S:
+                self._refuse(self._too_many())
+            elif now - self._head_since > self._limits.head_timeout_s:
+                message = f"the request's headers took over {self._limits.head_timeout_s:g} s to arrive"
+                self._refuse(RequestError(408, "upload_timeout", message))
         elif self._unread_since is not None and now - self._unread_since > _LONGEST_UNREAD_S:
             self.transport.abort()
+        elif self.cycle is None or not self.cycle.response_complete or self.cycle is not self._idle_after:
+            self._idle_since, self._idle_after = now, self.cycle
+        elif now - self._idle_since > _CROWDED_IDLE_S and len(self.connections) > 0.9 * self._limits.max_connections:
+            self.transport.close()
+
+    def _too_many(self) -> RequestError:
+        message = f"the router has its most connections, {self._limits.max_connections}"
+        return RequestError(503, "too_many_connections", message)
 
     def _refuse(self, error: RequestError) -> None:
-        self._head_since = None
-        if not self.transport.is_closing() and (self.cycle is None or self.cycle.response_complete):
-            body = error.body()
-            head = (
-                b"content-type: application/json\r\ncontent-length: %d\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
-            )
-            self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
-        self.transport.close()
+        """The socket stays open a moment more: closing it on unread bytes would reset it, and lose the reply."""
+        self._head_since, self._refused = None, True
+        if self.transport.is_closing() or not (self.cycle is None or self.cycle.response_complete):
+            self.transport.close()
+            return
+        body = error.body()
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
+        self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
+        self.loop.call_later(_LINGER_S, self.transport.close)
 
 
 def check_head(headers: list[tuple[bytes, bytes]]) -> None:

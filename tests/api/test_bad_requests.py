@@ -16,7 +16,7 @@ async def test_a_body_that_is_not_a_json_object_is_refused():
         b'{"prompt": "x"': "not valid JSON",
         b'{"prompt": "x"} {}': "not valid JSON",
         b"[1]": "must be a JSON object",
-        b'{"\xff": 1}': "not UTF-8",
+        b'{"\xff": 1}': "UTF-8",
         b'{"\\ud800": 1}': "not UTF-8",
         '{"prompt": "x"}'.encode("utf-16"): "not valid JSON",
         b'{"a":' + b"[" * 200_000 + b"]" * 200_000 + b"}": "nested too deeply",

@@ -110,6 +110,7 @@ async def test_no_prefill_is_done_while_no_decode_engine_is_up():
 
 async def test_handoffs_that_a_decode_engine_refuses_are_released():
     async with pair() as (router, prefill, decode):
+        assert text_of(await router.http.post(CHAT, json=chat()))
         for _ in range(200):
             decode.script(Status(404))
             assert (await router.http.post(CHAT, json=chat())).status_code == 404

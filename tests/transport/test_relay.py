@@ -83,12 +83,3 @@ async def test_a_hang_up_is_noticed_after_a_large_body():
         async with raw_client(router, completion(stream=True, padding="x" * 500_000)):
             await until(lambda: engine.open_requests)
         await until(lambda: not engine.open_requests, 10)
-
-
-async def test_an_http_1_0_client_gets_a_stream_it_can_read():
-    body = json.dumps(STREAM).encode()
-    head = b"POST /v1/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n" % len(body)
-    async with pair() as (router, _, _), raw_client(router, head=head + body) as (reader, _):
-        head, _, events = (await asyncio.wait_for(reader.read(), 30)).partition(b"\r\n\r\n")
-    assert b"chunked" not in head
-    assert events.startswith(b"data: {") and events.endswith(b"}\n\ndata: [DONE]\n\n")

@@ -58,6 +58,13 @@ async def test_connections_past_the_limit_are_shed_and_no_engine_is_blamed():
             await until(lambda: router.listener._server.connections)
             reply = await router.http.post(COMPLETIONS, json=completion())
             assert (reply.status_code, reply.json()["error"]["code"]) == (503, "too_many_connections")
+            assert (await router.http.get("/health")).status_code == 200
         await until(lambda: not router.listener._server.connections)
         assert text_of(await router.http.post(COMPLETIONS, json=completion()))
         assert [router.member(engine).health.status for engine in engines] == ["up", "up"]
+
+
+async def test_idle_connections_make_way_when_room_is_short():
+    probe = b"GET /health HTTP/1.1\r\n\r\n"
+    async with pair(max_connections=1) as (router, _, _), raw_client(router, head=probe) as (reader, _):
+        assert b"alive" in await asyncio.wait_for(reader.read(), 30)
