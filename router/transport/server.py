@@ -3,7 +3,6 @@
 This leans on uvicorn's internals, which tests/transport/test_server.py pins.
 """
 
-import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
