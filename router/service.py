@@ -14,6 +14,7 @@ from router.fleet.feed import Feed
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
 from router.fleet.probes import ProbeLimits, Prober
+from router.fleet.sources.chosen import Sources
 from router.handoff.admission import Admission, QueueLimits
 from router.handoff.context import Context, RequestLimits
 from router.handoff.dialects import Dialects
@@ -65,9 +66,11 @@ class Service:
             self.observer,
             _request_limits(settings),
         )
-        notices = Notices(self.fleet, expects_state=self.feed is not None)
+        self.sources = Sources(settings, self.placer, self.prompts, self.links)
+        notices = Notices(self.fleet, expects_state=bool(self.feed or settings.scrape_interval_secs))
         self.chores: list[Callable[[], Awaitable[None]]] = [self._tick, self.prober.run, notices.run]
         self.chores.append(self.telemetry.run)
+        self.chores += self.sources.chores
         if self.feed is not None:
             self.chores.append(self.feed.run)
 

@@ -81,6 +81,8 @@ class Inference:
         if not service.fleet.lists(request.demand.model):
             await require_model(service, request.demand.model)
         service.dialects.screen(request)
+        if service.sources.tokenizer is not None:
+            await service.sources.tokenizer.prepare(request)
         if route is RESPONSES and isinstance(earlier := value_of(request.fields, "previous_response_id"), str):
             request.home = self._holder(earlier)
         return request

@@ -37,6 +37,18 @@ class Settings(BaseModel):
     """compare routes without the live state, and reports what it would have changed."""
     engine_state_stale_secs: Seconds = 2.0
     """A record that hasn't changed for this long isn't used."""
+    scrape_interval_secs: float | None = Field(None, ge=0.02, allow_inf_nan=False)
+    """Read the load of an engine with no fresh record from its own endpoints, this often; 0.25 suits most."""
+    prefix_index: Literal["approximate", "exact"] = "approximate"
+    """exact follows each engine's KV events, and asks an engine for each prompt's token ids."""
+    kv_events_port: int | None = Field(None, ge=1, le=65535)
+    """The ZMQ port of rank 0's KV events, for engines that don't reveal it."""
+    kv_events_replay_port: int | None = Field(None, ge=1, le=65535)
+    """The port on which they replay missed events."""
+    tokenize_timeout_secs: Seconds = 0.25
+    """How long a request may wait for its token ids before the approximate index serves it."""
+    exact_index_blocks: int = Field(2_000_000, ge=1)
+    """The most blocks that the exact index tracks, over all engines."""
 
     policy: str = "cost"
     """A built-in policy, or module:Class."""

@@ -114,7 +114,8 @@ class Engine:
         output = self.scheduler.schedule()
         ids = list(output.num_scheduled_tokens)
         sampled = [[] if self.scheduler.requests[i].is_prefill_chunk else [7] for i in ids]
-        return output, ModelRunnerOutput(ids, {i: n for n, i in enumerate(ids)}, sampled_token_ids=sampled)
+        positions = [{i: n for n, i in enumerate(ids)}] * ("req_id_to_index" in ModelRunnerOutput.__dataclass_fields__)
+        return output, ModelRunnerOutput(ids, *positions, sampled_token_ids=sampled)
 
     def finish(self, step, received=(), sent=()):
         output, answer = step

@@ -1,0 +1,1 @@
+"""What engines say through their own endpoints: their load, by scraping, and their caches, by KV events."""
