@@ -61,9 +61,9 @@ def _smg(pools: bool, speed: float) -> list[Entrant]:
         flags["cache_aware+least_load"] = "--prefill-policy cache_aware --decode-policy least_load"
         flags["cache_aware+least_requests"] = cache_first
         flags["bucket+least_requests"] = f"--prefill-policy bucket --decode-policy power_of_two {fewest}"
-        flags["queue-1+least_requests"] = f"{cache_first} {queued} 1"
-        flags["queue-2+least_requests"] = f"{cache_first} {queued} 2"
-        flags["queue-1+least_load"] = f"--prefill-policy cache_aware --decode-policy least_load {queued} 1"
+        for depth in (1, 2):
+            for decode in ("least_requests", "least_load"):
+                flags[f"queue-{depth}+{decode}"] = f"{flags[f'cache_aware+{decode}']} {queued} {depth}"
     else:
         session = "--routing-key-headers x-session-id"
         flags["consistent_hashing"] = f"--policy consistent_hashing {session}"

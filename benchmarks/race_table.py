@@ -13,6 +13,7 @@ from router.simulation.report import Summary, align
 
 MAX_FAILED_FRAC = 0.01  # failed requests have no latency, so more of them than this would flatter a router
 MAX_LAG_FRAC = 0.02  # of the mean time to first token
+MAX_FLEET_LAG_S = 0.008  # in real time: an engine that is much later can't catch up, and so runs slow
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Run:
     @property
     def starved(self) -> bool:
         """The harness was short of CPU, by enough to show in the result."""
-        ttft_s = self.summary.ttft_s
-        return ttft_s is not None and self.client_lag_s + self.fleet_lag_s > MAX_LAG_FRAC * ttft_s.mean
+        allowed_s = MAX_LAG_FRAC * self.summary.ttft_s.mean if self.summary.ttft_s else math.inf
+        return self.client_lag_s + self.fleet_lag_s > allowed_s or self.fleet_lag_s / self.speed > MAX_FLEET_LAG_S
 
 
 # Heading, value, format.

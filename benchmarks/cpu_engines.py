@@ -1,0 +1,163 @@
+"""Engines that do no work: they answer at once in vLLM's shapes, and publish records as a busy engine would.
+
+Arguments: the number of engines, and the store's URI. Prints their URLs on one line.
+"""
+
+import asyncio
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import msgspec
+import uvloop
+import xxhash
+
+from benchmarks.cpu_records import KV_TOKENS, MODEL, record
+from engine_state.publisher import Publisher
+from engine_state.record import MAX_LISTED, EngineState
+from engine_state.stores import open_store
+from router.simulation.replay import allow_many_connections
+from router.simulation.server import wire
+from router.simulation.server.http import Connection, Exchange
+
+SHORT_ANSWER_TOKENS = 4  # sent at once. A longer answer is paced, and goes on until its client leaves
+TICK_S = 0.01
+EVENTS_PER_TICK = 100  # over all streams in turn, so that their number changes neither the rate nor the bursts
+STAMP = "0" * 16  # an event's text: when it was sent, in microseconds of the monotonic clock
+
+_TOKEN_IDS = b"".join(b"%d," % (10_000 + xxhash.xxh32_intdigest(b"%d" % n) % 90_000) for n in range(1 << 17))
+_REPLY = wire.Reply(True, "chatcmpl-" + "0" * 32, MODEL)
+_ROLE, _TOKEN = _REPLY.role_event(0), _REPLY.text_event(0, STAMP, None, {})
+_LAST = _REPLY.text_event(0, ".", "length", {})
+_MODELS = {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": KV_TOKENS}]}
+
+
+class _Parameters(msgspec.Struct):
+    do_remote_decode: bool = False
+    do_remote_prefill: bool = False
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+
+
+class _Body(msgspec.Struct):
+    max_tokens: int = 1
+    stream_options: _StreamOptions | None = None
+    kv_transfer_params: _Parameters | None = None
+
+
+@dataclass
+class Legs:
+    """What the whole fleet has been asked, to show that a router did the work that it is timed on."""
+
+    prefills: int = 0
+    handoffs: int = 0
+    plain: int = 0
+
+
+class IdleEngine:
+    def __init__(self, name: str, legs: Legs, streams: deque[Exchange]) -> None:
+        self._name = name
+        self._legs = legs
+        self._streams = streams
+        self._running = self._steps = 0
+        self._seen: deque[str] = deque(maxlen=MAX_LISTED)
+        self._finished: deque[str] = deque(maxlen=MAX_LISTED)
+        self.url = ""
+
+    async def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(lambda: Connection(self.handle, set(), 5), "127.0.0.1", 0, backlog=4096)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+
+    def state(self) -> EngineState:
+        self._steps += 1
+        return record(self._name, self.url, self._steps, self._running, tuple(self._seen), tuple(self._finished))
+
+    def handle(self, exchange: Exchange) -> None:
+        if exchange.path == "/v1/chat/completions":
+            self._generate(exchange)
+        elif exchange.path.endswith("/render"):
+            tokens, start = len(exchange.body) // 4, xxhash.xxh32_intdigest(exchange.body) % (1 << 16)
+            reply = b'{"token_ids":[%b]}' % _TOKEN_IDS[start * 6 : (start + tokens) * 6].rstrip(b",")
+            exchange.respond(200, reply if "chat" in exchange.path else b"[%b]" % reply)
+        elif exchange.path in ("/v1/models", "/legs"):
+            exchange.respond(200, msgspec.json.encode(self._legs if exchange.path == "/legs" else _MODELS))
+        else:
+            exchange.respond(200 if exchange.path == "/health" else 404)
+
+    def _generate(self, exchange: Exchange) -> None:
+        body, tokens = msgspec.json.decode(exchange.body, type=_Body), len(exchange.body) // 4
+        parameters = body.kv_transfer_params or _Parameters()
+        request_id = f"chatcmpl-{exchange.headers.get('x-request-id')}-0a1b2c3d"
+        self._seen.append(request_id)
+        if parameters.do_remote_decode:
+            self._legs.prefills += 1
+            self._finished.append(request_id)
+            choices = [_REPLY.choice(0, "a", "length")]
+            exchange.respond(200, _REPLY.whole(choices, wire.usage(tokens, 1, 0), self._hand_off(request_id, tokens)))
+            return
+        self._legs.handoffs += parameters.do_remote_prefill
+        self._legs.plain += not parameters.do_remote_prefill
+        exchange.start_stream()
+        exchange.write(_ROLE + _stamped())
+        if body.max_tokens > SHORT_ANSWER_TOKENS:
+            self._running += 1
+            self._streams.append(exchange)
+            exchange.on_hang_up = lambda: self._end(request_id)
+            return
+        wants_usage = body.stream_options and body.stream_options.include_usage
+        usage = _REPLY.usage_event(wire.usage(tokens, SHORT_ANSWER_TOKENS, 0)) if wants_usage else b""
+        exchange.write(_TOKEN * (SHORT_ANSWER_TOKENS - 2) + _LAST + usage + wire.DONE)
+        exchange.end_stream()
+        self._finished.append(request_id)
+
+    def _end(self, request_id: str) -> None:
+        self._running -= 1
+        self._finished.append(request_id)
+
+    def _hand_off(self, request_id: str, tokens: int) -> wire.Json:
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [msgspec.Raw(b"[%b]" % _TOKEN_IDS[: tokens // 16 * 6].rstrip(b","))],
+            "remote_engine_id": self._name,
+            "remote_request_id": request_id,
+            "remote_host": "127.0.0.1",
+            "remote_port": 5600,
+            "tp_size": 1,
+        }
+
+
+def _stamped() -> bytes:
+    return _TOKEN.replace(b'"%b"' % STAMP.encode(), b'"%016d"' % (time.monotonic_ns() // 1000))
+
+
+async def _pace(streams: deque[Exchange]) -> None:
+    due = time.monotonic()
+    while True:
+        due = max(due + TICK_S, time.monotonic())
+        await asyncio.sleep(due - time.monotonic())
+        for _ in range(min(EVENTS_PER_TICK, len(streams))):
+            exchange = streams.popleft()
+            if not exchange.connection.transport.is_closing():
+                exchange.write(_stamped())
+                streams.append(exchange)
+
+
+async def main(count: int, state_uri: str) -> None:
+    legs, streams = Legs(), deque[Exchange]()
+    engines = [IdleEngine(f"idle-{index}", legs, streams) for index in range(count)]
+    for engine in engines:
+        await engine.start()
+        if state_uri:
+            Publisher(open_store(state_uri), engine.state).start()
+    print(*(engine.url for engine in engines), flush=True)
+    await _pace(streams)
+
+
+if __name__ == "__main__":
+    allow_many_connections()
+    uvloop.run(main(int(sys.argv[1]), sys.argv[2]))

@@ -1,0 +1,59 @@
+"""What it costs pd-router to follow a large fleet through Redis."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import uvloop
+
+from benchmarks.cpu_client import Chats, at_rate
+from benchmarks.cpu_records import FleetWriter
+from benchmarks.cpu_rig import OURS, check_feed, idle_engines
+from benchmarks.routers import Running, free_port, run_router, run_server
+from router.errors import UsageError
+
+FLEET_SIZES = (256, 1024)
+SETTLE_S = 2.0
+RATE = 100
+
+
+def feed(seconds: float, rounds: int) -> Iterator[tuple[str, float]]:
+    """The feed's share is the router's CPU with it, less that without it, which is mostly health probes."""
+    for count in FLEET_SIZES:
+        with idle_engines(count, publish=False) as engines, _redis() as uri, ThreadPoolExecutor(1) as pool:
+            with run_router(OURS, engines) as router:
+                time.sleep(SETTLE_S)
+                without = _core_percent(router, seconds * 2)
+            yield f"% of a core with no feed, {count:,} engines", without
+            writer = FleetWriter(uri, engines.urls)
+            with run_router(OURS, replace(engines, state_uri=uri)) as router:
+                writer.write_for(SETTLE_S)
+                for _ in range(rounds):
+                    writing = pool.submit(writer.write_for, seconds * 2 + 1)
+                    idle = _core_percent(router, seconds)
+                    cpu_s, began = router.cpu_s(), time.monotonic()
+                    requests = len(uvloop.run(at_rate(router.url, Chats(1024), RATE, seconds)))
+                    cpu_s = router.cpu_s() - cpu_s - idle / 100 * (time.monotonic() - began)
+                    check_feed(router)
+                    yield f"% of a core for the feed, {count:,} engines", idle - without
+                    yield f"Hz that the writer kept, {count:,} engines", writing.result()
+                    yield f"µs for a 1 KB request, {count:,} engines", cpu_s / requests * 1e6
+
+
+def _core_percent(router: Running, seconds: float) -> float:
+    cpu_s, began = router.cpu_s(), time.monotonic()
+    time.sleep(seconds)
+    return (router.cpu_s() - cpu_s) / (time.monotonic() - began) * 100
+
+
+@contextmanager
+def _redis() -> Iterator[str]:
+    if not (program := shutil.which("redis-server")):
+        raise UsageError("redis-server is not installed; leave the feed out with --sections")
+    port = free_port()
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with run_server(command, "", lambda _, log: "Ready to accept" in log.read_text()):
+        yield f"redis://127.0.0.1:{port}/0"
