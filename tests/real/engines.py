@@ -32,3 +32,6 @@ class RealEngine:
         values = re.findall(rf"(?m)^{re.escape(name)}(?:{{.*}})? (\S+)$", (await self.call("/metrics")).text)
         assert values, f"{self.url} has no metric {name}"
         return sum(map(float, values))
+
+    async def reaches(self, name, value):
+        return await self.metric(name) >= value
