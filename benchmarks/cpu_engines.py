@@ -27,10 +27,22 @@ EVENTS_PER_TICK = 100  # over all streams in turn, so that their number changes 
 STAMP = "0" * 16  # an event's text: when it was sent, in microseconds of the monotonic clock
 
 _TOKEN_IDS = b"".join(b"%d," % (10_000 + xxhash.xxh32_intdigest(b"%d" % n) % 90_000) for n in range(1 << 17))
-_REPLY = wire.Reply(True, "chatcmpl-" + "0" * 32, MODEL)
-_ROLE, _TOKEN = _REPLY.role_event(0), _REPLY.text_event(0, STAMP, None, {})
-_LAST = _REPLY.text_event(0, ".", "length", {})
 _MODELS = {"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": KV_TOKENS}]}
+
+
+def _reply(kind: str, choice: wire.Json | None, **more: object) -> bytes:
+    choices = [{"index": 0, "logprobs": None, "finish_reason": None, "token_ids": None} | choice] if choice else []
+    head = {"id": "chatcmpl-" + "0" * 32, "object": kind, "created": 1_700_000_000, "model": MODEL}
+    return msgspec.json.encode({**head, "choices": choices, **more})
+
+
+def _chunk(choice: wire.Json | None, **more: object) -> bytes:
+    return wire.event(_reply("chat.completion.chunk", choice, **more))
+
+
+_ROLE = _chunk({"delta": {"role": "assistant", "content": ""}})
+_TOKEN = _chunk({"delta": {"content": STAMP}})
+_LAST = _chunk({"delta": {"content": "."}, "finish_reason": "length"})
 
 
 class _Parameters(msgspec.Struct):
@@ -96,8 +108,9 @@ class IdleEngine:
         if parameters.do_remote_decode:
             self._legs.prefills += 1
             self._finished.append(request_id)
-            choices = [_REPLY.choice(0, "a", "length")]
-            exchange.respond(200, _REPLY.whole(choices, wire.usage(tokens, 1, 0), self._hand_off(request_id, tokens)))
+            choice = {"message": {"role": "assistant", "content": "a"}, "finish_reason": "length"}
+            more = {"usage": wire.usage(tokens, 1, 0), "kv_transfer_params": self._hand_off(request_id, tokens)}
+            exchange.respond(200, _reply("chat.completion", choice, **more))
             return
         self._legs.handoffs += parameters.do_remote_prefill
         self._legs.plain += not parameters.do_remote_prefill
@@ -109,7 +122,7 @@ class IdleEngine:
             exchange.on_hang_up = lambda: self._end(request_id)
             return
         wants_usage = body.stream_options and body.stream_options.include_usage
-        usage = _REPLY.usage_event(wire.usage(tokens, SHORT_ANSWER_TOKENS, 0)) if wants_usage else b""
+        usage = _chunk(None, usage=wire.usage(tokens, SHORT_ANSWER_TOKENS, 0)) if wants_usage else b""
         exchange.write(_TOKEN * (SHORT_ANSWER_TOKENS - 2) + _LAST + usage + wire.DONE)
         exchange.end_stream()
         self._finished.append(request_id)
