@@ -1,0 +1,71 @@
+"""The demo's engines, and the troubles that befall them. The router learns of each only as it would of a real one."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+
+from router.simulation.model import KvSource, ReadResult, Request
+from router.simulation.server import EngineConfig, EngineServer, ServerOptions
+from router.simulation.server.http import Exchange
+from router.simulation.server.refusal import Refusal
+
+_DECODE_KV_TOKENS = 100_000
+_BUSY_EVERY = 25
+
+
+class DemoEngine(EngineServer):
+    """Counts what it is sent. A prefill engine says now and then that it is busy, so that some requests fail over."""
+
+    def __init__(self, role: str, number: int, state_uri: str) -> None:
+        super().__init__(
+            EngineConfig(role=role, kv_tokens=_DECODE_KV_TOKENS if role == "decode" else None),
+            ServerOptions(engine_id=f"{role}-{number}", state_uri=state_uri, tokens_per_event=2),
+        )
+        self.legs = 0
+        self.crashed = False
+
+    def handle(self, exchange: Exchange) -> None:
+        is_leg = "x-request-id" in exchange.headers
+        self.legs += is_leg
+        if is_leg and self.config.role == "prefill" and self.legs % _BUSY_EVERY == 0:
+            exchange.respond(503, Refusal(503, "The engine is busy.", "Service Unavailable").body)
+        else:
+            super().handle(exchange)
+
+    def intrude(self, prompt_tokens: int, max_tokens: int, source: KvSource | None = None) -> Request:
+        request = Request(secrets.token_hex(8), prompt_tokens, max_tokens, [], lambda *_: None, source=source)
+        self.engine.submit(request)
+        return request
+
+
+async def stall(engine: DemoEngine) -> None:
+    request = engine.intrude(44_000, 1)
+    while not request.finished:
+        await asyncio.sleep(0.05)
+
+
+async def fill(engine: DemoEngine) -> None:
+    requests = []
+    for _ in range(7):
+        requests.append(engine.intrude(int(_DECODE_KV_TOKENS * 0.13), 2000, _PrefilledElsewhere()))
+        await asyncio.sleep(0.3)
+    await asyncio.sleep(5)
+    for request in requests:
+        engine.engine.abort(request)
+
+
+async def crash(engine: DemoEngine) -> None:
+    engine.crashed = True
+    await engine.stop()
+    await asyncio.sleep(4)
+    await engine.start()
+    engine.crashed = False
+
+
+class _PrefilledElsewhere:
+    def read(self, content: int, done: Callable[[ReadResult], None]) -> None:
+        done(ReadResult.RIGHT)
+
+    def renew(self) -> None: ...
+
+    def release(self) -> None: ...

@@ -1,0 +1,83 @@
+"""The demo's users: chats of several turns, mostly streamed, with every answer checked."""
+
+import asyncio
+import itertools
+import json
+import time
+from dataclasses import dataclass
+from random import Random
+
+import aiohttp
+
+from router.simulation.server import expected_text
+
+_CHATS_PER_S = 4.0
+_MAX_CHATS = 200
+_TURNS = 4
+_TOPICS = ("tides", "bread", "chess", "glaciers", "violins", "bees", "bridges", "comets")
+
+
+@dataclass(slots=True)
+class Tally:
+    right: int = 0
+    wrong: int = 0
+    cut: int = 0  # ended in an error event
+    failed: int = 0
+    slowest_s: float | None = None  # the longest wait for a first token, since this was last cleared
+
+
+class Users:
+    def __init__(self, url: str) -> None:
+        self.tally = Tally()
+        self._url = f"{url}/v1/chat/completions"
+        self._random = Random(0)
+
+    async def run(self) -> None:
+        chats: set[asyncio.Task[None]] = set()
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            try:
+                for number in itertools.count():
+                    if len(chats) < _MAX_CHATS:
+                        chats.add(chat := asyncio.create_task(self._chat(http, f"chat-{number}")))
+                        chat.add_done_callback(chats.discard)
+                    await asyncio.sleep(self._random.uniform(0.5, 1.5) / _CHATS_PER_S)
+            finally:
+                for chat in chats:
+                    chat.cancel()
+                await asyncio.gather(*chats, return_exceptions=True)
+
+    async def _chat(self, http: aiohttp.ClientSession, name: str) -> None:
+        draw = self._random
+        messages = [{"role": "system", "content": f"You are an expert on {draw.choice(_TOPICS)}. " * 40}]
+        for turn in range(_TURNS):
+            messages.append({"role": "user", "content": f"Question {turn} of {name}. " * draw.randrange(10, 60)})
+            body: dict[str, object] = {"model": "sim", "messages": messages, "max_tokens": draw.randrange(30, 90)}
+            if draw.random() < 0.85:
+                body |= {"stream": True, "stream_options": {"include_usage": True}}
+            answer = expected_text(body)
+            try:
+                text = await self._ask(http, name, body)
+            except (aiohttp.ClientError, asyncio.TimeoutError):
+                self.tally.failed += 1
+                return
+            self.tally.cut += text is None
+            self.tally.right += text == answer
+            self.tally.wrong += text not in (None, answer)
+            messages.append({"role": "assistant", "content": answer})
+            await asyncio.sleep(draw.uniform(0.1, 0.6))
+
+    async def _ask(self, http: aiohttp.ClientSession, name: str, body: dict[str, object]) -> str | None:
+        """None for a stream that ends in an error."""
+        sent_at, text = time.monotonic(), ""
+        async with http.post(self._url, json=body, headers={"x-session-id": name}, raise_for_status=True) as reply:
+            if "stream" not in body:
+                return str((await reply.json())["choices"][0]["message"]["content"])
+            async for line in reply.content:
+                event = json.loads(line[5:]) if line.startswith(b"data: {") else {}
+                if "error" in event:
+                    return None
+                for choice in event.get("choices", ()):
+                    if not text:
+                        self.tally.slowest_s = max(self.tally.slowest_s or 0.0, time.monotonic() - sent_at)
+                    text += choice["delta"].get("content") or ""
+        return text
