@@ -30,7 +30,7 @@ class Screen:
 {self._paint("pd-router demo", _BOLD)}: the real router, in front of {engines}.
 The engines are simulated, so their answers are nonsense. Ctrl-C stops it.
 
-Status page:  {self._url}/status
+Status page:  {self._url}/
 Try it:
 
 curl -N {self._url}/v1/chat/completions -H 'Content-Type: application/json' \\
