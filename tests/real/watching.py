@@ -1,6 +1,7 @@
 """An engine's records as they reach the store, and a long prefill to see in them."""
 
 import asyncio
+import os
 import random
 import secrets
 import time
@@ -11,7 +12,7 @@ from engine_state.stores import open_store
 from tests.real.engines import variable
 from tests.support.router import until
 
-LONGEST_STEP_TOKENS = 2000  # within vLLM's smallest default budget, so it is one step
+LONGEST_STEP_TOKENS = int(os.environ.get("REAL_LONG_PROMPT_TOKENS", "2000"))  # it must fit in one step
 
 
 def store_uri():

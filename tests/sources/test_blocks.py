@@ -109,7 +109,7 @@ def test_other_encodings():
     "event",
     [
         *(None, [], [5], ["BlockStored"], {"type": "New"}, removed(A, block_hashes=[[1]])),
-        *(stored(A, token_ids=ids) for ids in ([1, 2, 3], [-1] * 16, [2**40] * 16, "text")),
+        *(stored(A, token_ids=ids) for ids in ([1, 2, 3], [-1] * 16, [2**40] * 16, [None] * 16, [[1]] * 16, "text")),
         *(stored(A, block_size=-4), stored(A, group_idx=10**6)),
     ],
 )

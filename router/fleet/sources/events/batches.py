@@ -17,7 +17,7 @@ _SNAPSHOT_KINDS = ("mamba", "sliding_window", "sliding_window_mla", "chunked_loc
 class BlockStored(msgspec.Struct, tag=True):
     block_hashes: list[int | bytes]
     parent_block_hash: int | bytes | None
-    token_ids: list[int | tuple[int, int]]  # SGLang pairs each token with the next when it speculates
+    token_ids: list[Any]
     block_size: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)]
     lora_id: int | None = None
     medium: str | None = None
@@ -63,7 +63,7 @@ def apply_batch(payload: bytes, blocks: Blocks) -> int:
     for event in events:
         try:
             _apply(msgspec.convert(_as_map(event), _Event), blocks)
-        except (ValueError, OverflowError):
+        except (ValueError, TypeError, OverflowError):
             malformed += 1
     return malformed
 
@@ -94,13 +94,16 @@ def _stored(event: BlockStored) -> Stored:
         if ids and not snapshot and _tier(event) == GPU:
             raise ValueError("tokens and hashes don't pair up")
         ids = []
-    tokens = array("I", [token if isinstance(token, int) else token[0] for token in ids]).tobytes()
+    if ids and isinstance(ids[0], list):  # SGLang pairs each token with the next when it speculates
+        ids = [token for token, _ in ids]
+    tokens = array("I", ids).tobytes()
     salt = event.cache_salt
     for position, extras in enumerate(event.extra_keys or ()):
-        others = (extras or [])[1 if event.lora_name else 0 :]
+        if not (others := extras and extras[1 if event.lora_name else 0 :]):
+            continue
         if event.parent_block_hash is None and not position and len(others) == 1 and isinstance(others[0], str):
             salt = others[0]
-        elif others:  # an image, say: the same tokens with another one are another block
+        else:  # an image, say: the same tokens with another one are another block
             tokens = tokens[: position * event.block_size * TOKEN_BYTES]
             break
     root = root_key(event.lora_name or (event.lora_id and f"#{event.lora_id}") or None, salt)

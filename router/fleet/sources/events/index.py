@@ -40,8 +40,7 @@ class KvIndex:
         self._links = links
         self._counts = counts
         self._max_blocks = max_blocks
-        self._sources: list[EventSource] = [follow_vllm, follow_sglang, follow_trtllm]
-        self._sources += [ports.follow] if ports else []
+        self._sources: list[EventSource] = [ports.follow] if ports else [follow_vllm, follow_sglang, follow_trtllm]
         self._sessions: dict[Address, Session] = {}
         self._expected: WeakKeyDictionary[Engine, deque[tuple[float, list[int]]]] = WeakKeyDictionary()
         self._watch = Watch(fleet, self._follow)

@@ -7,11 +7,13 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from router.fleet.fleet import MAX_ENGINES
 from router.fleet.sources.events.base import TIMEOUT_S, EventsError, Session
 from router.fleet.sources.events.batches import apply_batch
 from router.fleet.sources.events.blocks import Blocks
@@ -47,8 +49,15 @@ async def subscribe(session: Session, publishers: Mapping[int, Publisher]) -> No
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+@cache
+def _context() -> zmq.asyncio.Context:
+    context = zmq.asyncio.Context()
+    context.set(zmq.MAX_SOCKETS, 4 * MAX_ENGINES)  # the default would stop at 255 ranks
+    return context
+
+
 def _socket(kind: int, endpoint: str) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
+    socket = _context().socket(kind)
     for option, value in _OPTIONS.items():
         socket.set(option, value)
     socket.set(zmq.IPV6, "[" in endpoint)  # with it, a name is looked up only as IPv6 if it has such an address
@@ -76,7 +85,8 @@ class _Subscriber:
             live.connect(endpoint)
             if not await monitor.poll(_TIMEOUT_MS) or await _lost(monitor):
                 raise EventsError(f"nothing publishes at {endpoint}; the engine must bind it, as tcp://*:PORT does")
-            self._blocks.whole = await self._replay() and (self._blocks.whole or not self._next)
+            if await self._replay() and not self._next:
+                self._blocks.clear(whole=True)  # it has never stored a block
             self._session.ranks[self._rank] = self._blocks
             poller = zmq.asyncio.Poller()
             poller.register(live, zmq.POLLIN)
