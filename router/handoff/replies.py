@@ -12,6 +12,9 @@ from router.transport.events import Event
 _ERROR = re.compile(rb'\s*\{\s*"(?:error"\s*:\s*[{"]|(?:object|type)"\s*:\s*"error")')
 _ERROR_CODE = re.compile(rb'"code"\s*:\s*([45]\d\d)\b')
 _CACHED_TOKENS = re.compile(rb'(_tokens_details"\s*:\s*\{[^{}]*?"cached_tokens"\s*:\s*)\d+')
+_MESSAGE_USAGE = re.compile(
+    rb'("usage"\s*:\s*\{\s*"input_tokens"\s*:\s*)(\d{1,9})\b([^{}]*"cache_read_input_tokens"\s*:\s*)(\d{1,9})\b'
+)
 
 
 class _Details(msgspec.Struct):
@@ -74,8 +77,11 @@ def is_closing(event: Event, route: Route) -> bool:
 
 def with_cached_tokens(cached_tokens: int, data: bytes) -> bytes:
     """A decode engine may count transferred tokens as cached. The prefill engine's figure is the true one."""
-    if b'"cached_tokens"' not in data:
+    if b'"cache' not in data:
         return data
+    if usage := _MESSAGE_USAGE.match(data, max(data.rfind(b'"usage"'), 0)):  # which counts the rest apart
+        rest = max(int(usage[2]) + int(usage[4]) - cached_tokens, 0)
+        return data[: usage.start()] + b"%b%d%b%d" % (usage[1], rest, usage[3], cached_tokens) + data[usage.end() :]
     return _CACHED_TOKENS.sub(rb"\g<1>%d" % cached_tokens, data)
 
 

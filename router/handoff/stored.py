@@ -16,4 +16,4 @@ def engine_holding(response: str, fleet: Fleet) -> Engine | None:
 
 
 def _mark(engine: Engine) -> str:
-    return xxh32_hexdigest(engine.spec.address.url.encode())
+    return xxh32_hexdigest(engine.spec.address.url.encode(), seed=engine.spec.rank or 0)

@@ -52,6 +52,8 @@ class Handoff(ABC):
 
 
 class Dialect(ABC):
+    through_store: ClassVar[bool] = False  # the decode engine looks the KV up, and isn't sent it
+
     def __init__(self, links: Links, key: str | None = None) -> None:
         self.links = links
         self.key = key  # for engines that want their hand-offs signed

@@ -5,8 +5,10 @@ engine's twenty sender tasks. So the prefill goes first, the decode leg follows 
 transfer is asked for twice.
 """
 
+import logging
 import random
 import secrets
+from weakref import WeakSet
 
 import msgspec
 
@@ -17,7 +19,10 @@ from router.handoff.dialects.base import Dialect, Handoff, reported_role
 from router.handoff.dialects.vllm import refused_body
 from router.handoff.replies import usage_of
 from router.handoff.request import Request
+from router.transport.links import Links
 from router.transport.reply import Reply, TransportError
+
+logger = logging.getLogger(__name__)
 
 _BOOTSTRAP_PORT = 8998
 _QUERY_TIMEOUT_S = 5.0
@@ -93,6 +98,10 @@ class MooncakeHandoff(Handoff):
 
 
 class Mooncake(Dialect):
+    def __init__(self, links: Links, key: str | None = None) -> None:
+        super().__init__(links.without_key(), key)
+        self._unreachable: WeakSet[Engine] = WeakSet()
+
     def legs(self, engine: Engine) -> frozenset[Leg]:
         """The other side's leg fails an assertion in the engine's scheduler."""
         other_side = {"prefill": "decode", "decode": "prefill"}.get(reported_role(engine) or "")
@@ -101,14 +110,22 @@ class Mooncake(Dialect):
     async def begin(self, request: Request, source: Engine) -> Handoff:
         """Asks every time: a restart changes the engine's id, and an old one strands both engines' blocks."""
         bootstrap = Address("http", source.spec.address.host, source.spec.bootstrap_port or _BOOTSTRAP_PORT)
-        server = f"its Mooncake bootstrap server on port {bootstrap.port}"
         try:
-            reply = await self.links.without_key().fetch(bootstrap, "GET", "/query", timeout_s=_QUERY_TIMEOUT_S)
-            ranks = _decode_ranks(reply.body) if reply.status == 200 else {}
+            ranks = await self._query(bootstrap, source.spec.rank)
         except TransportError as error:
-            raise TransportError(error.kind, f"{server}: {error}") from None
+            if error.kind in ("refused", "timeout") and source not in self._unreachable:
+                self._unreachable.add(source)
+                logger.warning("%s has no Mooncake bootstrap server on port %d: %s", source.name, bootstrap.port, error)
+            raise
+        self._unreachable.discard(source)
+        return MooncakeHandoff(request, source, bootstrap, ranks)
+
+    async def _query(self, bootstrap: Address, rank: int | None) -> dict[int, _Rank]:
+        reply = await self.links.fetch(bootstrap, "GET", "/query", timeout_s=_QUERY_TIMEOUT_S)
+        try:
+            ranks = _decode_ranks(reply.body)
         except (ValueError, RecursionError):
             ranks = {}
-        if not ranks or source.spec.rank not in (None, *ranks):
-            raise TransportError("refused", f"{server} doesn't list it")
-        return MooncakeHandoff(request, source, bootstrap, ranks)
+        if not ranks or rank not in (None, *ranks):
+            raise TransportError("refused", "the reply to /query doesn't list the engine")
+        return ranks

@@ -23,5 +23,7 @@ class SharedStoreHandoff(Handoff):
 
 
 class SharedStore(Dialect):
+    through_store = True
+
     async def begin(self, request: Request, source: Engine) -> Handoff:
         return SharedStoreHandoff(request, source)

@@ -45,8 +45,10 @@ class TrtllmHandoff(Handoff):
         self._id = None if source in dialect.older_builds else _LOWEST_ID + secrets.randbits(_ID_BITS)
 
     def prefill_body(self) -> bytes:
+        """It has all else of the client's, so that a bad request is refused before any KV is held."""
         parameters = {"request_type": "context_only"} | ({"disagg_request_id": self._id} if self._id else {})
-        return self.request.body_with({"disaggregated_params": parameters, "stream": False}, ("stream_options",))
+        dropped = ("stream_options",) if self.request.demand.streamed else ()
+        return self.request.body_with({"disaggregated_params": parameters, "stream": False}, dropped)
 
     def amend(self, refusal: Reply) -> bool:
         """Newer builds want an id for the pair of legs, and older ones refuse it."""
