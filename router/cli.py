@@ -36,6 +36,7 @@ def _run(arguments: list[str]) -> int:
         print("pd-router", metadata.version("pd-router"))
         return 0
     command, flags = ("serve", arguments) if first.startswith("-") else (first, arguments[1:])
+    command = "serve" if command == "launch" else command  # as SMG calls it
     if command not in _COMMANDS:
         raise UsageError(f"no command is named {command!r}; choose from {', '.join(_COMMANDS)}")
     status: int = import_module(_COMMANDS[command][0]).main(flags)

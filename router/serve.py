@@ -8,18 +8,23 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from router.api.app import App
+from router.api.cors import with_cors
+from router.api.side_ports import only, side_ports
 from router.errors import RequestError, UsageError
 from router.service import Service
-from router.settings import Settings, load_settings
+from router.settings import Loader, Settings
+from router.settings.reload import Reloader
 from router.telemetry.logs import configure_logging
 from router.transport.server import ClientConnection, ConnectionLimits
 
@@ -27,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
 _SPARE_FILES = 48
+_SIDE_CONNECTIONS, _SIDE_UPLOAD_S = 32, 10.0
 _SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
 
 
@@ -74,11 +80,17 @@ class Listening:
 
 
 @asynccontextmanager
-async def listening(settings: Settings) -> AsyncIterator[Listening]:
+async def listening(settings: Settings, loader: Loader | None = None) -> AsyncIterator[Listening]:
     """The whole router, on the running loop. On leaving, open requests end in an error unless it was drained."""
     service = Service(settings)
-    server = _Server(_config(service))
-    with _bind(settings.host, settings.port) as listener:
+    if loader is not None:
+        service.chores.append(Reloader(loader, settings, service.reconfigure).run)
+    app = App(service)
+    server = _Server(_config(service, with_cors(app, settings.cors_allowed_origins)))
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_bind(settings.host, settings.port))
+        for address, paths in side_ports(settings).items():
+            await stack.enter_async_context(_side_port(only(paths, app), *address))
         host, port = listener.getsockname()[:2]
         url = f"{'https' if settings.tls_cert_path else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         async with service.running():
@@ -89,18 +101,35 @@ async def listening(settings: Settings) -> AsyncIterator[Listening]:
                 await router._stop()
 
 
+@asynccontextmanager
+async def _side_port(app: ASGIApp, host: str, port: int) -> AsyncIterator[None]:
+    server = _Server(_uvicorn_config(app, ConnectionLimits(_SIDE_CONNECTIONS, _SIDE_UPLOAD_S)))
+    with _bind(host, port, "--prometheus-port or --health-check-port") as listener:
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = server.force_exit = True
+            for connection in server.connections:
+                connection.transport.abort()
+            await task
+
+
 def main(argv: Sequence[str]) -> int:
-    settings = load_settings(argv)
+    loader = Loader(argv)
+    settings = loader.load()
     configure_logging(settings.log_level, settings.log_format)
-    uvloop.run(_serve(settings))
+    if settings.api_key and not settings.client_api_key:
+        logger.warning("--api-key is only sent to engines; clients need no key until --client-api-key is set")
+    uvloop.run(_serve(settings, loader))
     return 0
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, loader: Loader) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with listening(settings) as router:
+    async with listening(settings, loader) as router:
         logger.info("listening on %s, with %d engines", router.url, len(router.service.fleet))
         gc.freeze()  # so that a full collection doesn't walk every imported module while streams wait
         await signalled.wait()
@@ -111,11 +140,24 @@ async def _serve(settings: Settings) -> None:
         draining.cancel()
 
 
-def _config(service: Service) -> uvicorn.Config:
+def _config(service: Service, app: ASGIApp) -> uvicorn.Config:
     settings = service.settings
     limits = ConnectionLimits(_capacity(settings.max_connections, len(service.fleet)), settings.upload_timeout_secs)
-    config = uvicorn.Config(
-        App(service),
+    config = _uvicorn_config(app, limits, settings.tls_cert_path, settings.tls_key_path)
+    if settings.tls_key_path and not settings.tls_cert_path:
+        raise UsageError("--tls-key-path needs --tls-cert-path")
+    try:
+        config.load()
+    except OSError as error:
+        raise UsageError(f"can't load the certificate {settings.tls_cert_path} and its key: {error}") from None
+    return config
+
+
+def _uvicorn_config(
+    app: ASGIApp, limits: ConnectionLimits, cert: Path | None = None, key: Path | None = None
+) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         http=cast(Any, partial(ClientConnection, limits=limits)),
         ws="none",
         lifespan="off",
@@ -127,16 +169,9 @@ def _config(service: Service) -> uvicorn.Config:
         server_header=False,
         backlog=4096,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        ssl_certfile=settings.tls_cert_path,
-        ssl_keyfile=settings.tls_key_path,
+        ssl_certfile=cert,
+        ssl_keyfile=key,
     )
-    if settings.tls_key_path and not settings.tls_cert_path:
-        raise UsageError("--tls-key-path needs --tls-cert-path")
-    try:
-        config.load()
-    except OSError as error:
-        raise UsageError(f"can't load the certificate {settings.tls_cert_path} and its key: {error}") from None
-    return config
 
 
 def _capacity(wanted: int, engines: int) -> int:
@@ -150,9 +185,9 @@ def _capacity(wanted: int, engines: int) -> int:
     return capacity
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, flags: str = "--host or --port") -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
     except (OSError, UnicodeError) as error:
-        raise UsageError(f"can't listen on {host}:{port}: {error}; change --host or --port") from None
+        raise UsageError(f"can't listen on {host}:{port}: {error}; change {flags}") from None

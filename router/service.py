@@ -21,12 +21,14 @@ from router.handoff.dialects import Dialects
 from router.handoff.failure import RetryBudget
 from router.handoff.journey import Journey
 from router.handoff.release import Releaser
+from router.membership.membership import Membership
 from router.placement.offer import Rules
 from router.placement.placer import Placer
 from router.placement.policies import make_policy
 from router.placement.pools import can_split
 from router.placement.prompt import PromptReader
 from router.settings import Settings
+from router.settings.reload import POLICIES
 from router.telemetry.observer import Telemetry
 from router.transport.links import Links
 from router.transport.tls import engine_tls
@@ -50,6 +52,7 @@ class Service:
         rules = _rules(settings)
         policy = make_policy(settings.policy, rules, settings.prefill_policy, settings.decode_policy)
         self.placer = Placer(self.fleet, policy, rules)
+        self.membership = Membership(settings, self.placer)
         self.links = _links(settings)
         self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
         self.feed = _feed(settings, self.fleet)
@@ -69,10 +72,19 @@ class Service:
         self.sources = Sources(settings, self.placer, self.prompts, self.links)
         notices = Notices(self.fleet, expects_state=bool(self.feed or settings.scrape_interval_secs))
         self.chores: list[Callable[[], Awaitable[None]]] = [self._tick, self.prober.run, notices.run]
-        self.chores.append(self.telemetry.run)
-        self.chores += self.sources.chores
+        self.chores += [self.telemetry.run, *self.sources.chores, *self.membership.chores]
         if self.feed is not None:
             self.chores.append(self.feed.run)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Takes the settings that `router.settings.reload` calls live. Raises UsageError, and then changes nothing."""
+        policy = self.placer.policy
+        if any(getattr(settings, name) != getattr(self.settings, name) for name in POLICIES):
+            policy = make_policy(settings.policy, self.placer.rules, settings.prefill_policy, settings.decode_policy)
+        self.membership.follow(settings)
+        self.settings, self.placer.policy = settings, policy
+        self.context.limits, self.context.admission.limits = _request_limits(settings), _queue_limits(settings)
+        logging.getLogger().setLevel(settings.log_level.upper())
 
     def why_unready(self) -> str | None:
         if self.draining:
@@ -92,7 +104,9 @@ class Service:
         tasks = [asyncio.create_task(_keep_running(chore)) for chore in self.chores]
         try:
             deadline = time.monotonic() + _FIRST_PROBES_S
-            while time.monotonic() < deadline and any(engine.health.status == "suspect" for engine in self.fleet):
+            while time.monotonic() < deadline and (
+                self.membership.awaits_edits or any(engine.health.status == "suspect" for engine in self.fleet)
+            ):
                 await asyncio.sleep(0.01)
             yield
         finally:
@@ -126,13 +140,7 @@ async def _keep_running(chore: Callable[[], Awaitable[None]]) -> None:
 
 def _fleet(settings: Settings) -> Fleet:
     feed = FeedStatus(settings.engine_state_stale_secs, steers=settings.engine_state_mode != "compare")
-    fleet = Fleet(feed, hung_after_s=settings.hung_after_secs)
-    try:
-        for spec in settings.engine_specs():
-            fleet.add(spec)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    return fleet
+    return Fleet(feed, hung_after_s=settings.hung_after_secs)
 
 
 def _feed(settings: Settings, fleet: Fleet) -> Feed | None:

@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from router.api.auth import check_admin
+from router.api.engine_admin import engine_admin_routes
 from router.api.inference import Inference
 from router.api.public import public_routes
 from router.api.workers import worker_routes
@@ -38,6 +39,7 @@ def _other_routes(service: Service) -> FastAPI:
     admin = [Depends(admin_only)]
     app.include_router(public_routes(service))
     app.include_router(worker_routes(service), dependencies=admin)
+    app.include_router(engine_admin_routes(service), dependencies=admin)
     app.include_router(open_routes(service))
     app.include_router(decision_routes(service), dependencies=admin)
     return app

@@ -1,34 +1,93 @@
-"""Reads the settings from flags and variables."""
+"""Lays flags over variables over the config file, and checks the result."""
 
-import argparse
 import os
+import re
 from collections.abc import Mapping, Sequence
-from typing import get_origin
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
 
 from pydantic import ValidationError
 
 from router.errors import UsageError
-from router.settings.model import Settings
-
-_ENGINE_FLAGS = ("prefill", "decode", "engine")
+from router.fleet.spec import parse_spec
+from router.settings.config_file import read_config_file
+from router.settings.flags import read_flags
+from router.settings.given import Given, Value
+from router.settings.help import help_text, placeholder
+from router.settings.model import ENGINE_LISTS, Settings
+from router.settings.other_routers import other_routers
+from router.settings.variables import read_variables
 
 
 def load_settings(argv: Sequence[str], environ: Mapping[str, str] = os.environ, *, command: str = "serve") -> Settings:
-    parser = argparse.ArgumentParser(f"pd-router {command}", argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    values: dict[str, object] = {}
-    for name, field in Settings.model_fields.items():
-        flag, is_list = "--" + name.replace("_", "-"), get_origin(field.annotation) is list
-        if is_list:
-            action = "append" if name in _ENGINE_FLAGS else "extend"
-            parser.add_argument(flag, nargs="+", action=action, help=field.description)
-        else:
-            parser.add_argument(flag, help=field.description)
-        if text := environ.get(f"PD_ROUTER_{name.upper()}"):
-            values[name] = text.split(",") if is_list else text
-    for name, value in vars(parser.parse_args(argv)).items():
-        values[name] = [" ".join(words) for words in value] if name in _ENGINE_FLAGS else value
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
+    return Loader(argv, environ, command=command).load()
+
+
+class Loader:
+    """Reads flags and variables once, and the config file at each `load`. Raises UsageError."""
+
+    def __init__(self, argv: Sequence[str], environ: Mapping[str, str] = os.environ, *, command: str = "serve") -> None:
+        if {"-h", "--help", "--help-all"}.intersection(argv):
+            print(help_text(command, everything="--help-all" in argv))
+            raise SystemExit(0)
+        self._fixed = _by_name(read_variables(environ)) | _by_name(read_flags(argv))
+        self.path = Path(str(self._fixed["config"].value)).expanduser() if "config" in self._fixed else None
+
+    def load(self) -> Settings:
+        given = _by_name(read_config_file(self.path) if self.path else []) | self._fixed
+        try:
+            settings = Settings.model_validate({n: _tidied(g) for n, g in given.items() if g.value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            if first["type"] == "string_pattern_mismatch" and "key" in str(first["loc"][0]):
+                problem = "a key must be printable ASCII, with no spaces, and not empty"
+            raise UsageError(f"{given[str(first['loc'][0])].where}: {problem}" if first["loc"] else problem) from None
+        if not (settings.finds_engines or any(getattr(settings, name) for name in ENGINE_LISTS)):
+            raise UsageError(
+                "no engines, and no way to get any: give --prefill and --decode, --engine or --worker-urls; or "
+                "--discover, or a Kubernetes selector; or --admin-api-key, to add them through /workers"
+            )
+        return settings
+
+
+def _by_name(layer: list[Given]) -> dict[str, Given]:
+    """A flag that repeats adds to its list. For any other, the last stands."""
+    found: dict[str, Given] = {}
+    for given in layer:
+        before = found[given.name].value if given.name in found else None
+        if isinstance(before, list) and isinstance(given.value, list):
+            given = replace(given, value=before + given.value)
+        found[given.name] = given
+    return found
+
+
+def _tidied(given: Given) -> Value:
+    name, value = given.name, given.value
+    if isinstance(value, list):
+        return _engines(given, value) if name in ENGINE_LISTS else value
+    assert value is not None
+    if name.endswith("policy") and ":" not in value:
+        value = value.lower().replace("-", "_")
+        return other_routers().policies.get(value, value)
+    if value.lower() == "false" and "off" in get_args(Settings.model_fields[name].annotation):
+        return "off"  # what a YAML 1.1 program makes of `off`
+    if "|" in (choices := placeholder(name)):
+        spelled = {choice.replace("-", "_"): choice for choice in choices.split("|")}
+        return spelled.get(value.lower().replace("-", "_"), value)
+    return value
+
+
+def _engines(given: Given, items: list[str]) -> list[str]:
+    """One text for each engine, however they were separated. A bootstrap port goes with the URL before it."""
+    engines: list[str] = []
+    for word in re.findall(r"[^\s,]+", " ".join(items)):
+        if engines and (word.isdecimal() or word.lower() == "none"):
+            word = f"{engines.pop()} {word}"
+        try:
+            parse_spec(word, ENGINE_LISTS[given.name])
+        except ValueError as error:
+            raise UsageError(f"{given.where}: {error}") from None
+        engines.append(word)
+    return engines

@@ -5,10 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from router.fleet.fleet import MAX_ENGINES
 from router.fleet.spec import EngineSpec, Role, parse_spec
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Key = Annotated[str, Field(pattern=r"^[!-~]+$")]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+ENGINE_LISTS: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "engine": "mixed", "worker_urls": "replica"}
 
 
 class Settings(BaseModel):
@@ -30,6 +34,23 @@ class Settings(BaseModel):
     """Signs hand-offs for TensorRT-LLM workers that set internal_request_auth_key."""
     disaggregate: Literal["auto", "always", "never"] | None = None
     """By default always in dedicated pools, and auto for mixed engines."""
+
+    discover: bool = False
+    """Let engines join by publishing a record. Whoever can write the store can then attract traffic."""
+    prefill_selector: list[str] = []
+    """Kubernetes pods with these labels are prefill engines: KEY=VALUE..."""
+    decode_selector: list[str] = []
+    """The same for decode engines."""
+    engine_selector: list[str] = []
+    """The same for mixed engines."""
+    selector: list[str] = []
+    """The same for plain replicas."""
+    service_discovery_namespace: str | None = None
+    """The pods' namespace. By default all are watched."""
+    service_discovery_port: Port = 80
+    """The port on which the pods serve."""
+    shared_state_uri: str | None = Field(None, repr=False)
+    """The Redis through which routers work together, or off. By default --engine-state-uri, if that is Redis."""
 
     engine_state_uri: str | None = Field(None, repr=False)
     """Where engines publish their state: file:///dev/shm/engine-state or redis://host:6379/0."""
@@ -69,6 +90,16 @@ class Settings(BaseModel):
     """The address to listen on."""
     port: int = Field(30000, ge=0, le=65535)
     """The port to listen on."""
+    prometheus_port: Port | None = None
+    """Also serve /metrics on this port, with no key and no TLS."""
+    prometheus_host: str | None = None
+    """The address for that port. By default --host."""
+    health_check_port: Port | None = None
+    """Also serve /health, /liveness and /readiness on this port, with no TLS."""
+    cors_allowed_origins: list[str] = []
+    """Web origins whose pages may call the inference routes, or *."""
+    config: Path | None = None
+    """A YAML or JSON file of settings. It is read again when it changes."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least that is logged."""
     log_format: Literal["text", "json"] = "text"
@@ -137,18 +168,25 @@ class Settings(BaseModel):
         """A client's key goes to the engines only if the router has no keys of its own."""
         return not (self.api_key or self.client_api_key)
 
-    def engine_specs(self) -> list[EngineSpec]:
-        """Raises ValueError, naming the flag."""
-        declared: list[tuple[str, Role, list[str]]] = [
-            ("--prefill", "prefill", self.prefill),
-            ("--decode", "decode", self.decode),
-            ("--engine", "mixed", self.engine),
-            ("--worker-urls", "replica", self.worker_urls),
-        ]
-        specs = []
-        for flag, role, texts in declared:
-            try:
-                specs += [parse_spec(text, role) for text in texts]
-            except ValueError as error:
-                raise ValueError(f"{flag}: {error}") from None
-        return [rank for spec in specs for rank in spec.ranks(self.data_parallel_size)]
+    @property
+    def selectors(self) -> dict[Role, list[str]]:
+        """As in other routers, --selector counts for nothing beside both selectors of dedicated pools."""
+        plain = [] if self.prefill_selector and self.decode_selector else self.selector
+        labels = (self.prefill_selector, self.decode_selector, self.engine_selector, plain)
+        return {role: each for role, each in zip(ENGINE_LISTS.values(), labels, strict=True) if each}
+
+    @property
+    def finds_engines(self) -> bool:
+        return bool(self.discover or self.selectors or self.admin_api_key)
+
+    def declared_engines(self) -> list[EngineSpec]:
+        """Raises ValueError, naming the cause."""
+        specs = [parse_spec(text, role) for name, role in ENGINE_LISTS.items() for text in getattr(self, name)]
+        seen: set[object] = set()
+        for spec in specs:
+            if not seen.isdisjoint((spec.name, spec.address.place)):
+                raise ValueError(f"engine {spec.name} is given twice; one that takes both legs is an --engine")
+            seen.update((spec.name, spec.address.place))
+        if len(specs) * self.data_parallel_size > MAX_ENGINES:
+            raise ValueError(f"a router takes at most {MAX_ENGINES} engines")
+        return specs

@@ -1,0 +1,104 @@
+"""Other routers' admin routes that report on the engines, or pass a call on to them."""
+
+import asyncio
+import time
+from datetime import datetime, timezone
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from router.api.workers import worker_type
+from router.errors import RequestError
+from router.fleet.address import Address
+from router.fleet.engine import Engine
+from router.fleet.load import Load
+from router.service import Service
+from router.transport.reply import TransportError
+
+_TIMEOUT_S = 30.0
+_FLUSH_PATHS = ("/reset_prefix_cache", "/flush_cache")  # vLLM's, which needs VLLM_SERVER_DEV_MODE=1, and SGLang's
+
+
+def engine_admin_routes(service: Service) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/get_loads")
+    async def loads() -> Response:
+        now = time.monotonic()
+        return JSONResponse(_loads({engine: engine.load(now) for engine in service.fleet}))
+
+    @routes.post("/flush_cache")
+    async def flush() -> Response:
+        addresses = list(dict.fromkeys(engine.spec.address for engine in service.fleet))
+        errors = dict(zip(addresses, await asyncio.gather(*[_flush(service, a) for a in addresses]), strict=True))
+        flushed = [address.url for address, error in errors.items() if error is None]
+        failed = [{"worker": address.url, "error": error} for address, error in errors.items() if error]
+        summary = {
+            "status": "partial_success" if failed else "success",
+            "message": f"Cache flush: {len(flushed)} succeeded, {len(failed)} failed",
+            "workers_flushed": len(flushed),
+            "total_http_workers": len(addresses),
+            "total_workers": len(addresses),
+        }
+        return JSONResponse(summary | {"successful": flushed, "failed": failed}, 206 if failed else 200)
+
+    @routes.get("/get_server_info")
+    @routes.get("/get_model_info")
+    async def ask_an_engine(request: Request) -> Response:
+        for engine in [engine for engine in service.fleet if engine.health.status == "up"][:3]:
+            try:
+                reply = await service.links.fetch(engine.spec.address, "GET", request.scope["path"], timeout_s=5.0)
+            except TransportError:
+                continue
+            return Response(reply.body, reply.status, media_type="application/json")
+        raise RequestError(503, "no_engine", "no engine is up to answer")
+
+    return routes
+
+
+def _loads(loads: dict[Engine, Load]) -> dict[str, object]:
+    ranks = [
+        {
+            "worker": engine.spec.address.url,
+            "worker_type": worker_type(engine),
+            "dp_rank": engine.spec.rank or 0,
+            "num_running_reqs": load.running,
+            "num_waiting_reqs": load.waiting,
+            "num_total_reqs": load.requests,
+            "num_waiting_uncached_tokens": load.pending_prefill_tokens,
+            "num_used_tokens": round((load.kv_used_frac or 0) * (engine.capacity_tokens or 0)),
+            "max_total_num_tokens": engine.capacity_tokens or 0,
+            "token_usage": load.kv_used_frac or 0.0,
+        }
+        for engine, load in loads.items()
+    ]
+    aggregate = {
+        "total_running_reqs": sum(load.running for load in loads.values()),
+        "total_waiting_reqs": sum(load.waiting for load in loads.values()),
+        "total_reqs": sum(load.requests for load in loads.values()),
+        "avg_token_usage": sum(load.kv_used_frac or 0.0 for load in loads.values()) / max(len(loads), 1),
+    }
+    return {
+        "workers": [{"worker": engine.spec.address.url, "load": load.requests} for engine, load in loads.items()],
+        "timestamp": datetime.now(timezone.utc).isoformat(),
+        "dp_rank_count": len(ranks),
+        "loads": ranks,
+        "aggregate": aggregate,
+    }
+
+
+async def _flush(service: Service, address: Address) -> str | None:
+    """Why it failed, or None."""
+    for path in _FLUSH_PATHS:
+        try:
+            reply = await service.links.fetch(address, "POST", path, timeout_s=_TIMEOUT_S)
+        except TransportError as error:
+            return str(error)
+        if reply.status == 404:
+            continue
+        if reply.status != 200 or b'"success":false' in reply.body.replace(b" ", b""):
+            return f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}"
+        for engine in [engine for engine in service.fleet if engine.spec.address == address]:
+            service.fleet.cache_lost(engine)
+        return None
+    return "it has no route that flushes its cache; vLLM needs VLLM_SERVER_DEV_MODE=1"

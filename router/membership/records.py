@@ -1,0 +1,58 @@
+"""`--discover`: engines join by publishing a record with their URL and role."""
+
+import asyncio
+import time
+from functools import lru_cache
+
+from engine_state.record import EngineState
+from router.fleet.address import Address, parse_address
+from router.fleet.fleet import MAX_ENGINES, Fleet
+from router.fleet.spec import EngineSpec, Role
+from router.membership.edits import Place
+from router.membership.members import Listing, Members
+
+_EVERY_S = 0.25
+_SILENT_S = 5.0
+_DEDICATED: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
+
+
+class RecordSource:
+    """An engine leaves only when it is both silent and unreachable, so losing the store empties no pool."""
+
+    def __init__(self, fleet: Fleet, members: Members) -> None:
+        self._fleet = fleet
+        self._members = members
+        self._heard: dict[Place, tuple[Listing, float]] = {}
+
+    async def run(self) -> None:
+        while True:
+            self.look(time.monotonic())
+            await asyncio.sleep(_EVERY_S)
+
+    def look(self, now: float) -> None:
+        for tie in sorted(self._fleet.ties.records.values(), key=lambda tie: tie.heard_at):
+            if (address := _address(tie.state.url)) is None:
+                continue
+            known = tie.engine and self._members.at(tie.engine.spec.address.place)
+            if known and known.listing.source != "records":
+                self._heard.pop(address.place, None)  # a member already, perhaps under another address
+            elif address.place in self._heard or len(self._heard) < MAX_ENGINES:
+                self._heard[address.place] = Listing(EngineSpec(address, _role(tie.state)), "records"), tie.heard_at
+        self._heard = {p: heard for p, heard in self._heard.items() if now - heard[1] < _SILENT_S or self._is_up(p)}
+        self._members.set_list("records", [listing for listing, _ in self._heard.values()])
+
+    def _is_up(self, place: Place) -> bool:
+        member = self._members.at(place)
+        return member is not None and any(e.health.status == "up" or e.ledger.open for e in member.engines)
+
+
+@lru_cache(maxsize=MAX_ENGINES)
+def _address(url: str | None) -> Address | None:
+    try:
+        return parse_address(url or "")
+    except ValueError:
+        return None
+
+
+def _role(state: EngineState) -> Role:
+    return _DEDICATED.get(state.role) or ("mixed" if state.role == "mixed" and state.kv_connector else "replica")

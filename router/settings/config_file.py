@@ -1,0 +1,80 @@
+"""Reads the config file: YAML, and so JSON too. Values stay text, so `off` and `0123` mean what they say."""
+
+import codecs
+import re
+from pathlib import Path
+
+import yaml
+
+from router.errors import UsageError
+from router.settings.given import Given, Value, closest, is_list, safe_to_show, setting_named
+
+MAX_BYTES = 1 << 20
+_NULL = "tag:yaml.org,2002:null"
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"can't read the config file {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path}: a config file can have at most {MAX_BYTES} bytes")
+    return data
+
+
+def read_config_file(path: Path) -> list[Given]:
+    found: dict[str, Given] = {}
+    for key, node in _entries(path):
+        where, text = f"{path}, line {key.start_mark.line + 1}", key.value if isinstance(key.value, str) else ""
+        name = setting_named(text)
+        if name is None:
+            hint = f"did you mean {near}?" if (near := closest(text)) else "pd-router serve --help-all lists them"
+            raise UsageError(f"{where}: unknown setting {safe_to_show(text)!r}; {hint}")
+        if name == "config":
+            raise UsageError(f"{where}: a config file can't name another")
+        if name in found:
+            raise UsageError(f"{where}: {name} is set twice" + ("; write one list" if is_list(name) else ""))
+        where = f"{where}: {name}"
+        found[name] = Given(name, _value(node, is_list(name), where), where)
+    return list(found.values())
+
+
+def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    text = _decoded(read_bytes(path))
+    if re.search(r"(?:[\[{]\s*){20}", text):  # which the parser is slow to give up on
+        raise UsageError(f"{path}: it is nested too deeply")
+    try:
+        documents = [each for each in yaml.compose_all(text, yaml.SafeLoader) if each.tag != _NULL]
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark if "key" in (error.context or "") else error.problem_mark
+        problem = re.sub(r"(alias|handle|anchor) .*", r"\1", error.problem or "")  # the rest quotes the file
+        raise UsageError(f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML: {problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UsageError(f"{path}: not valid YAML: it holds control characters, or is nested too deeply") from None
+    for index, document in enumerate(documents):
+        if index or not isinstance(document, yaml.MappingNode):
+            line = document.start_mark.line + 1
+            raise UsageError(f"{path}, line {line}: expected one document, with lines such as 'port: 30000'")
+    return list(documents[0].value) if documents else []
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeError:
+        text = data.decode("cp1252", errors="replace")
+    return re.sub(r"\r\n?", "\n", text).replace("\t", "  ").replace("\xa0", " ").lstrip("\ufeff")
+
+
+def _value(node: yaml.Node, listed: bool, where: str) -> Value:
+    if isinstance(node, yaml.ScalarNode):
+        text: str = node.value.strip()
+        return None if node.tag == _NULL else [text] if listed else text
+    if not listed:
+        raise UsageError(f"{where}: expected one value")
+    items = node.value if isinstance(node, yaml.MappingNode) else [(item,) for item in node.value]
+    if not all(isinstance(part, yaml.ScalarNode) for item in items for part in item):
+        raise UsageError(f"{where}: expected a list of plain values, written as on the command line")
+    return ["=".join(part.value.strip() for part in item) for item in items]
