@@ -110,6 +110,6 @@ missing:  # an error, since going on would drop something that was asked for
     enable-wasm, mcp-config-path, storage-hook-wasm-path, wasm-middleware, wasm-middleware-route, wasm-middleware-sha256]
   there is no control plane for reinforcement learning: [
     enable-rl, rl-control-timeout-secs, rl-fanout-concurrency, test-external-dp-routing]
-  KV events are read with --kv-events, from the endpoint that each engine reveals or from --kv-events-port: [
+  KV events are read with --prefix-index exact, from the port that each engine reveals or from --kv-events-port: [
     kv-event-block-size, kv-event-model, kv-event-replay-source, kv-event-source, pd-kv-events]
   spans go over OTLP/HTTP and not gRPC, so give --otlp-endpoint, usually with port 4318: [enable-trace, otlp-traces-endpoint]
