@@ -1,5 +1,7 @@
 """One target: what was declared about it, what it reports, and what the router has sent it."""
 
+from collections.abc import Sequence
+
 from engine_state.record import EngineState
 from router.fleet.booking import Leg
 from router.fleet.estimate import reported_load, shadow_load
@@ -40,6 +42,7 @@ class Engine:
         self.report: Report | None = None  # the feed's last word, however old
         self.scraped: Report | None = None
         self.ranks: dict[int, Report] = {}
+        self.other_ranks: Sequence[Engine] = ()  # the targets at its address (itself among them), if it is a rank
         self.stepped_at = float("-inf")  # when the feed last showed a new step, or no work
         self.identity: str | None = None  # what its hand-offs call it, which a restart changes
         self.has_read_from: set[int] = set()  # the serials of the engines whose KV it has taken
@@ -92,6 +95,9 @@ class Engine:
             load.max_prefill_remaining = max(load.max_prefill_remaining, last.max_prefill_remaining)
             if last.gpu_kv_used_frac is not None and report is None:
                 load.kv_used_frac = max(load.kv_used_frac or 0.0, last.gpu_kv_used_frac)
+        if self.other_ranks and self.report is not None and self.report.state.dp_lockstep:
+            stalls = [r.state.max_prefill_remaining for rank in self.other_ranks if (r := rank.fresh_report(now))]
+            load.max_prefill_remaining = max([load.max_prefill_remaining, *stalls])
         return load
 
     def _take_rank(self, report: Report) -> Report:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from engine_state.record import EngineState
+from router.fleet.address import Address
 from router.fleet.booking import BookingIds
 from router.fleet.engine import Engine, FeedStatus
 from router.fleet.reports import Report
@@ -73,6 +74,11 @@ class Fleet:
         self.version += 1
         self._models = None
         self.ties.membership_changed()
+        ranks: dict[Address, list[Engine]] = {}
+        for engine in self:
+            if engine.spec.rank is not None:
+                engine.other_ranks = together = ranks.setdefault(engine.spec.address, [])
+                together.append(engine)
 
     def cache_lost(self, engine: Engine) -> None:
         engine.has_read_from.clear()
