@@ -31,7 +31,7 @@ _ALERT_PEER = (
     "--policy power_of_two --health-check-interval-secs 1 --health-check-timeout-secs 1 --health-failure-threshold 2 "
     "--health-success-threshold 1 --cb-timeout-duration-secs 1 --cb-success-threshold 1"
 )
-FLAGS = {OURS: "", "vllm-router": _ALERT_PEER, "smg": _ALERT_PEER}
+FLAGS = {OURS: "--log-level info", "vllm-router": _ALERT_PEER, "smg": _ALERT_PEER}
 _MAX_OPEN = 4000
 _IDLE_SOCKETS_CLOSE_S = 7.0
 
@@ -64,7 +64,6 @@ class Run:
             "right answers": self.verdicts[Verdict.RIGHT],
             "clients that hung up": self.verdicts[Verdict.HUNG_UP],
             "streams cut, with an error": self.verdicts[Verdict.CUT],
-            "KV reads after the lease": self.engines["late_reads"],
             "leases left to expire": self.engines["expired_leases"],
         }
         waits_s = sorted(self.waits_s) or [float("nan")]
@@ -87,7 +86,7 @@ def main(argv: list[str] | None = None) -> int:
             with run_fleet() as fleet, run_router(name, fleet.engines, FLAGS[name].split(), args.peers) as router:
                 runs[name] = uvloop.run(_run(name, router, fleet, faults, args))
                 if args.verbose:
-                    print(router.log.read_text(errors="replace")[-20_000:], file=sys.stderr)
+                    print(router.log.read_text(errors="replace"), file=sys.stderr)
     except UsageError as error:
         print(f"chaos: {error}", file=sys.stderr)
         return 2
@@ -116,7 +115,7 @@ async def _run(name: str, router: Running, fleet: ChaosFleet, faults: list[Fault
     async with open_session() as http:
         with progress_bar(name, args.requests) as progress:
             started_at = time.monotonic()
-            tasks = [asyncio.create_task(fleet.suffer(fault, started_at, http)) for fault in faults]
+            tasks = [asyncio.create_task(fleet.suffer(faults, http))]
             for number, question in enumerate(itertools.islice(questions(args.seed), args.requests)):
                 await asyncio.sleep(started_at + number / args.rate - time.monotonic())
                 await slots.acquire()
@@ -166,7 +165,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests", type=bounded(int, 1), default=50_000, help="(default: %(default)s)")
     add("--rate", type=bounded(float, 1), default=250, help="requests a second (default: %(default)s)")
     add("--seed", type=int, default=1, help="of the requests and the faults")
-    add("--verbose", action="store_true", help="also print each error, the faults and the end of the router's log")
+    add("--verbose", action="store_true", help="also print each error, the faults and the router's log")
     return parser
 
 

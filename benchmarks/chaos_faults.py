@@ -17,6 +17,9 @@ class Fault:
     starts_s: float
     ends_s: float
 
+    def recovered_by(self, now_s: float) -> bool:
+        return self.ends_s + RECOVERY_S <= now_s
+
     def __str__(self) -> str:
         return f"{self.kind} {self.target} from {self.starts_s:.1f} to {self.ends_s:.1f} s"
 
@@ -31,7 +34,7 @@ def schedule(pools: Sequence[Sequence[str]], duration_s: float, seed: int) -> li
         ends_s = now_s + (draw.uniform(0, 3) if kind == "kill" else draw.uniform(0.25, 1.75) * LEASE_S)
         if ends_s > duration_s - CALM_END_S:
             return faults
-        unwell = {fault.target for fault in faults if fault.ends_s + RECOVERY_S > now_s}
+        unwell = {fault.target for fault in faults if not fault.recovered_by(now_s)}
         spare = [well for pool in pools if len(well := [name for name in pool if name not in unwell]) > 1]
         targets = [name for well in spare for name in well] + ([] if REDIS in unwell else [REDIS])
         if targets:

@@ -1,74 +1,91 @@
 """The chaos run's victims: simulated engines, each in a process of its own, and a Redis."""
 
 import asyncio
+import logging
+import multiprocessing
+import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from random import SystemRandom
 
 import aiohttp
 
-from benchmarks.chaos_faults import LEASE_S, REDIS, Fault
-from benchmarks.routers import ROOT, START_TIMEOUT_S, Engines
+from benchmarks.chaos_faults import LEASE_S, RECOVERY_S, REDIS, Fault
+from benchmarks.routers import START_TIMEOUT_S, Engines
 from router.errors import UsageError
+from router.simulation.server.__main__ import main as serve_engines
 
 POOLS = (("prefill-0", "prefill-1", "prefill-2"), ("decode-0", "decode-1", "decode-2"))
+_FORKS = multiprocessing.get_context("forkserver")
 _ENGINE_FLAGS = f"--speed 5 --tokens-per-event 8 --lease {LEASE_S} --transfer-failure {LEASE_S / 6}".split()
 
 
 class Victim:
-    def __init__(self, command: Sequence[str], port: int) -> None:
-        self.port = port
+    """Forked from a process that has done the imports, so that a restart costs the run no CPU."""
+
+    def __init__(self, run: Callable[[list[str]], None], flags: Sequence[str], port: int) -> None:
         self.url = f"http://127.0.0.1:{port}"
-        self._command = command
-        self.start()
+        self._port = port
+        self._run = partial(run, [*flags, "--port", str(port)])
 
     def start(self) -> None:
-        self.process = subprocess.Popen(self._command, cwd=ROOT, stdout=subprocess.DEVNULL)
+        self._process = _FORKS.Process(target=self._run, daemon=True)
+        self._process.start()
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not _is_listening(self._port):
+            if not self._process.is_alive() or time.monotonic() > deadline:
+                raise UsageError(f"the process for port {self._port} did not start")
+            time.sleep(0.02)
+
+    def send(self, number: signal.Signals) -> None:
+        assert self._process.pid is not None
+        os.kill(self._process.pid, number)
 
     def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-
-    def wait_until_listening(self) -> None:
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while not _is_listening(self.port):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise UsageError(f"{' '.join(self._command)} did not start")
-            time.sleep(0.05)
+        self._process.kill()
+        self._process.join()
 
 
 class ChaosFleet:
-    def __init__(self, victims: dict[str, Victim]) -> None:
+    def __init__(self, victims: dict[str, Victim], state_uri: str) -> None:
         prefill, decode = ([victims[name].url for name in pool] for pool in POOLS)
-        self.engines = Engines(prefill, decode, state_uri=f"redis://127.0.0.1:{victims[REDIS].port}/0")
+        self.engines = Engines(prefill, decode, state_uri=state_uri)
         self._victims = victims
         self._earlier_lives: Counter[str] = Counter()
 
-    async def suffer(self, fault: Fault, started_at: float, http: aiohttp.ClientSession) -> None:
+    async def suffer(self, faults: Sequence[Fault], http: aiohttp.ClientSession) -> None:
+        """On a slow machine a fault waits for those that should have been over, so that a path is still left."""
+        started_at = time.monotonic()
+        tasks: dict[Fault, asyncio.Task[None]] = {}
+        for fault in faults:
+            await asyncio.sleep(started_at + fault.starts_s - time.monotonic())
+            await asyncio.gather(*[task for each, task in tasks.items() if each.recovered_by(fault.starts_s)])
+            tasks[fault] = asyncio.create_task(self._inflict(fault, http))
+        await asyncio.gather(*tasks.values())
+
+    async def _inflict(self, fault: Fault, http: aiohttp.ClientSession) -> None:
         victim = self._victims[fault.target]
-        await asyncio.sleep(started_at + fault.starts_s - time.monotonic())
-        await asyncio.to_thread(victim.wait_until_listening)
         if fault.kind == "freeze":
-            victim.process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(started_at + fault.ends_s - time.monotonic())
-            victim.process.send_signal(signal.SIGCONT)
-            return
-        if fault.target != REDIS:
-            counters = await _counters(http, victim.url)
-            self._earlier_lives.update({name: counters[name] for name in ("late_reads", "expired_leases")})
-        victim.kill()
-        await asyncio.sleep(started_at + fault.ends_s - time.monotonic())
-        victim.start()
+            victim.send(signal.SIGSTOP)
+            await asyncio.sleep(fault.ends_s - fault.starts_s)
+            victim.send(signal.SIGCONT)
+        else:
+            if fault.target != REDIS:
+                self._earlier_lives["expired_leases"] += (await _counters(http, victim.url))["expired_leases"]
+            victim.send(signal.SIGKILL)
+            await asyncio.sleep(fault.ends_s - fault.starts_s)
+            await asyncio.to_thread(victim.kill)
+            await asyncio.to_thread(victim.start)
+        await asyncio.sleep(RECOVERY_S * 0.9)
 
     async def counters(self, http: aiohttp.ClientSession) -> Counter[str]:
-        """The engines' own, added up. Late reads and expired leases include those of engines since killed."""
+        """The engines' own, added up. Expired leases include those of engines since killed."""
         totals = self._earlier_lives.copy()
         for url in self.engines.urls:
             totals.update(await _counters(http, url))
@@ -77,26 +94,30 @@ class ChaosFleet:
 
 @contextmanager
 def run_fleet() -> Iterator[ChaosFleet]:
-    redis = shutil.which("redis-server")
-    if redis is None:
+    if shutil.which("redis-server") is None:
         raise UsageError("the chaos run needs redis-server on PATH")
+    _FORKS.set_forkserver_preload([__name__, "benchmarks.chaos_client", "router.simulation.replay"])
     ports = _ports()
-    redis_port = next(ports)
+    state_uri = f"redis://127.0.0.1:{(redis_port := next(ports))}/0"
+    victims = {REDIS: Victim(_redis, ["--bind", "127.0.0.1", "--save", "", "--logfile", os.devnull], redis_port)}
+    for name in (*POOLS[0], *POOLS[1]):
+        flags = ["--roles", name.partition("-")[0], "--side-port", str(next(ports)), "--state-uri", state_uri]
+        victims[name] = Victim(_engine, [*flags, *_ENGINE_FLAGS], next(ports))
     with ExitStack() as stack:
-        victims: dict[str, Victim] = {}
-
-        def start(name: str, port: int, *command: str) -> None:
-            victims[name] = Victim([*command, "--port", str(port)], port)
-            stack.callback(victims[name].kill)
-
-        start(REDIS, redis_port, redis, "--bind", "127.0.0.1", "--save", "")
-        for name in (*POOLS[0], *POOLS[1]):
-            flags = ["--roles", name.partition("-")[0], "--side-port", str(next(ports)), *_ENGINE_FLAGS]
-            flags += ["--state-uri", f"redis://127.0.0.1:{redis_port}/0"]
-            start(name, next(ports), sys.executable, "-m", "router.simulation.server", *flags)
         for victim in victims.values():
-            victim.wait_until_listening()
-        yield ChaosFleet(victims)
+            victim.start()
+            stack.callback(victim.kill)
+        yield ChaosFleet(victims, state_uri)
+
+
+def _redis(flags: list[str]) -> None:
+    os.execvp("redis-server", ["redis-server", *flags])
+
+
+def _engine(flags: list[str]) -> None:
+    logging.basicConfig(level=logging.ERROR)  # its publisher warns whenever Redis is away
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        serve_engines(flags)
 
 
 async def _counters(http: aiohttp.ClientSession, url: str) -> dict[str, int]:
