@@ -33,7 +33,7 @@ WARM_UP_REQUESTS = 200
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     allow_many_connections()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended too
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that the servers end too
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     status = 0
     for name, figures in _runs(args):

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
-from typing import cast
+from typing import TypeVar, cast
 
 import httptools
 import msgspec
@@ -14,6 +14,8 @@ import msgspec
 from benchmarks.cpu_engines import SHORT_ANSWER_TOKENS
 from benchmarks.cpu_records import MODEL
 from router.errors import UsageError
+
+T = TypeVar("T")
 
 CONNECTIONS = 16
 TIMEOUT_S = 60
@@ -98,6 +100,16 @@ class Client(asyncio.Protocol):
             self._waiter.set_result(self._first_token_at)
 
 
+async def _all(work: Iterable[Awaitable[T]]) -> list[T]:
+    """The first failure ends the rest."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 async def flat_out(url: str, chats: Chats, *, seconds: float = float("inf"), count: float = float("inf")) -> int:
     """Keeps CONNECTIONS requests open until either limit, and returns how many were answered."""
     deadline, sent = time.monotonic() + seconds, 0
@@ -110,7 +122,7 @@ async def flat_out(url: str, chats: Chats, *, seconds: float = float("inf"), cou
             await client.ask(chats.next())
         client.transport.close()
 
-    await asyncio.gather(*(work() for _ in range(CONNECTIONS)))
+    await _all(work() for _ in range(CONNECTIONS))
     return sent
 
 
@@ -130,7 +142,7 @@ async def at_rate(url: str, chats: Chats, per_s: int, seconds: float) -> list[fl
     for index in range(round(per_s * seconds)):
         await asyncio.sleep(began + index / per_s - time.monotonic())
         tasks.append(asyncio.create_task(one()))
-    times_s = await asyncio.gather(*tasks)
+    times_s = await _all(tasks)
     for client in idle:
         client.transport.close()
     return times_s
@@ -146,7 +158,7 @@ async def open_streams(url: str, count: int) -> AsyncIterator[list[Client]]:
             await client.ask(chats.next(), whole=False)
 
     try:
-        await asyncio.gather(*(work(len(range(index, count, CONNECTIONS))) for index in range(CONNECTIONS)))
+        await _all(work(len(range(index, count, CONNECTIONS))) for index in range(CONNECTIONS))
         yield clients
         if closed := sum(client.transport.is_closing() for client in clients):
             raise UsageError(f"{closed} of {count} streams were cut")

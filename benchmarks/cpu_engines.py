@@ -149,11 +149,13 @@ def _stamped() -> bytes:
 
 
 async def _pace(streams: deque[Exchange]) -> None:
+    """Rests while streams are being opened, so that thousands open quickly."""
     due = time.monotonic()
     while True:
         due = max(due + TICK_S, time.monotonic())
+        before = len(streams)
         await asyncio.sleep(due - time.monotonic())
-        for _ in range(min(EVENTS_PER_TICK, len(streams))):
+        for _ in range(min(EVENTS_PER_TICK, before) if len(streams) == before else 0):
             exchange = streams.popleft()
             if not exchange.connection.transport.is_closing():
                 exchange.write(_stamped())

@@ -3,8 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import uvloop
@@ -23,24 +22,30 @@ RATE = 100
 def feed(seconds: float, rounds: int) -> Iterator[tuple[str, float]]:
     """The feed's share is the router's CPU with it, less that without it, which is mostly health probes."""
     for count in FLEET_SIZES:
-        with idle_engines(count, publish=False) as engines, _redis() as uri, ThreadPoolExecutor(1) as pool:
+        with idle_engines(count, publish=False) as engines, _redis() as uri, ExitStack() as stack:
             with run_router(OURS, engines) as router:
                 time.sleep(SETTLE_S)
                 without = _core_percent(router, seconds * 2)
             yield f"% of a core with no feed, {count:,} engines", without
             writer = FleetWriter(uri, engines.urls)
-            with run_router(OURS, replace(engines, state_uri=uri)) as router:
-                writer.write_for(SETTLE_S)
-                for _ in range(rounds):
-                    writing = pool.submit(writer.write_for, seconds * 2 + 1)
-                    idle = _core_percent(router, seconds)
-                    cpu_s, began = router.cpu_s(), time.monotonic()
-                    requests = len(uvloop.run(at_rate(router.url, Chats(1024), RATE, seconds)))
-                    cpu_s = router.cpu_s() - cpu_s - idle / 100 * (time.monotonic() - began)
-                    check_feed(router)
-                    yield f"% of a core for the feed, {count:,} engines", idle - without
-                    yield f"Hz that the writer kept, {count:,} engines", writing.result()
-                    yield f"µs for a 1 KB request, {count:,} engines", cpu_s / requests * 1e6
+            writer.start()
+            stack.callback(writer.stop)
+            router = stack.enter_context(run_router(OURS, replace(engines, state_uri=uri)))
+            time.sleep(SETTLE_S)
+            for _ in range(rounds):
+                writes, began = writer.writes, time.monotonic()
+                idle = _core_percent(router, seconds)
+                hertz = (writer.writes - writes) / (time.monotonic() - began)
+                check_feed(router)
+                yield f"% of a core for the feed, {count:,} engines", idle - without
+                yield f"Hz that the writer kept, {count:,} engines", hertz
+                yield f"µs for a 1 KB request, {count:,} engines", _request_us(router, seconds, idle)
+
+
+def _request_us(router: Running, seconds: float, idle_percent: float) -> float:
+    cpu_s, began = router.cpu_s(), time.monotonic()
+    requests = len(uvloop.run(at_rate(router.url, Chats(1024), RATE, seconds)))
+    return (router.cpu_s() - cpu_s - idle_percent / 100 * (time.monotonic() - began)) / requests * 1e6
 
 
 def _core_percent(router: Running, seconds: float) -> float:

@@ -1,10 +1,9 @@
 """The idle engines' records, and a writer that keeps those of a large fleet changing in Redis at 20 Hz."""
 
-import itertools
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from engine_state.periodic import Periodic
 from engine_state.record import EngineState, encode
 from engine_state.stores import key_prefix, redis_client
 
@@ -45,26 +44,21 @@ def record(
     )
 
 
-class FleetWriter:
+class FleetWriter(Periodic):
     """One MSET for the whole fleet, from templates: a publisher for each engine would take more than the machine."""
 
     def __init__(self, uri: str, urls: Sequence[str]) -> None:
+        super().__init__("fleet writer", PERIOD_S)
+        self.writes = 0
         self._redis = redis_client(uri)
-        self._sequence = itertools.count(1)
         self._templates = {
             f"{key_prefix(uri)}idle-{index}": _template(f"idle-{index}", url) for index, url in enumerate(urls)
         }
 
-    def write_for(self, seconds: float) -> float:
-        """Returns the rate that it kept, in Hz."""
-        began = time.monotonic()
-        writes = 0
-        while (now := time.monotonic()) < began + seconds:
-            time.sleep(max(0.0, began + writes * PERIOD_S - now))
-            number = b"%d" % next(self._sequence)
-            self._redis.mset({key: number.join(parts) for key, parts in self._templates.items()})
-            writes += 1
-        return (writes - 1) / (time.monotonic() - began)
+    def _tick(self) -> None:
+        number = b"%d" % (self.writes + 1)
+        self._redis.mset({key: number.join(parts) for key, parts in self._templates.items()})
+        self.writes += 1
 
 
 def _template(name: str, url: str) -> list[bytes]:

@@ -14,7 +14,7 @@ import uvloop
 
 from benchmarks.race_events import KvEvents
 from router.simulation.report import Spread
-from router.simulation.server import EngineServer
+from router.simulation.server import EngineServer, clock
 from router.simulation.server.__main__ import build, parse_flags, serve
 from router.simulation.server.http import Exchange
 
@@ -65,6 +65,7 @@ async def measure_lag(lags_s: list[float]) -> None:
 
 
 async def main(event_endpoints: str, *arguments: str) -> None:
+    clock.MAX_CATCH_UP_S = 1.0  # a late loop then delays answers, which is measured, but costs the engines no work
     flags = parse_flags(list(arguments))
     lags_s: list[float] = []
     rendered: dict[bytes, bytes] = {}

@@ -13,7 +13,7 @@ from router.simulation.report import Summary, align
 
 MAX_FAILED_FRAC = 0.01  # failed requests have no latency, so more of them than this would flatter a router
 MAX_LAG_FRAC = 0.02  # of the mean time to first token
-MAX_FLEET_LAG_S = 0.008  # in real time: an engine that is much later can't catch up, and so runs slow
+MAX_FLEET_LAG_S = 0.005  # in real time; more shows in the time per token of short answers
 
 
 @dataclass(frozen=True)

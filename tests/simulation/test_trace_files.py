@@ -38,6 +38,7 @@ SAVED_AS = {
     "array": json.dumps(ROWS, indent=2),
     "indented": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "quoted numbers": JSONL.replace("1200", '"1200"').replace("1500", "1500.0"),
+    "fenced": f"```json\n{JSONL}```\n",
     "csv": CSV,
     "semicolons": CSV.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
     "title and empty rows": "Trace,,\n\n" + CSV + ",,\n",

@@ -22,6 +22,8 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 def read_trace(path: Path, block_tokens: int = 512) -> list[Conversation]:
     """A trace's conversations in order of arrival, the first at zero. A trace without start times has all at zero."""
     text = re.sub(r"\r\n?", "\n", _decode(_read_bytes(path)))
+    if "```" in text:  # pasted from a page
+        text = re.sub(r"(?m)^```\w*$", "", text)
     try:
         if re.match(r"(\s*[#/].*\n)*\s*[\[{]", text):
             conversations = read_json(_json_rows(text), block_tokens)

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from benchmarks import cpu
+from benchmarks.cpu_client import Chats, Client, flat_out
+from benchmarks.cpu_rig import idle_engines
+from benchmarks.cpu_table import format_tables
+from router.errors import UsageError
+
+
+@pytest.mark.parametrize("size", [1 << 10, 128 << 10])
+def test_requests_have_their_size_and_share_only_the_system_prompt(size):
+    chats = Chats(size)
+    one, other = (chats.next().partition(b"\r\n\r\n")[2] for _ in range(2))
+    assert len(one) == pytest.approx(size, rel=0.03)
+    one, other = json.loads(one)["messages"], json.loads(other)["messages"]
+    assert one[0] == other[0] and one[1] != other[1] and one[-1]["role"] == "user"
+
+
+async def test_the_client_counts_answers_and_refuses_errors():
+    with idle_engines(2, publish=False) as engines:
+        assert await flat_out(engines.decode[0], Chats(1024), count=20) == 20
+        client = await Client.connect(engines.decode[0])
+        with pytest.raises(UsageError, match="HTTP 404"):
+            await client.ask(Chats(1024).next().replace(b"/chat/", b"/none/"))
+        client.transport.close()
+
+
+def test_the_ratio_is_to_the_cheaper_peer_at_its_default():
+    row = {"pd-router": [300, 450, 900], "vllm-router": [800], "vllm-router:round_robin": [100], "smg": [500]}
+    line = format_tables({"µs for a 1 KB request": row}).split("\n")[1]
+    assert line.split()[6:] == ["450", "(300-900)", "800", "100", "500", "0.90", "0.8", "MISSED"]
+
+
+def test_pd_router_is_measured_with_both_legs_and_a_live_feed(capsys):
+    assert cpu.main(["--routers", "pd-router", "--sections", "requests", "--rounds", "1", "--seconds", "0.3"]) == 0
+    assert "µs for a 128 KB request" in capsys.readouterr().out
