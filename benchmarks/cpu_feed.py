@@ -10,8 +10,8 @@ import uvloop
 
 from benchmarks.cpu_client import Chats, at_rate
 from benchmarks.cpu_records import FleetWriter
-from benchmarks.cpu_rig import OURS, check_feed, idle_engines
-from benchmarks.routers import Running, free_port, run_router, run_server
+from benchmarks.cpu_rig import OURS, idle_engines
+from benchmarks.routers import Running, check_feed, free_port, run_router, run_server
 from router.errors import UsageError
 
 FLEET_SIZES = (256, 1024)

@@ -1,7 +1,6 @@
 """A router in front of idle engines, and the checks that it did the whole job."""
 
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import httpx
 import msgspec
 
 from benchmarks.cpu_engines import Legs
-from benchmarks.routers import Engines, Running, run_nginx, run_router, run_server
+from benchmarks.routers import Engines, Running, check_feed, run_nginx, run_router, run_server, state_folder
 from router.errors import UsageError
 
 OURS, FLOOR = "pd-router", "nginx"
@@ -30,7 +29,7 @@ class Rig:
 @contextmanager
 def idle_engines(count: int, publish: bool) -> Iterator[Engines]:
     """Half prefill, half decode."""
-    with tempfile.TemporaryDirectory(prefix="state-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
+    with state_folder() as folder:
         uri = Path(folder).as_uri() if publish else None
         command = [sys.executable, "-m", "benchmarks.cpu_engines", str(count), uri or ""]
         with run_server(command, "", lambda _, log: log.read_text().count("http://") == count) as running:
@@ -51,9 +50,3 @@ def run_rig(name: str, seconds: float, peers: Path | None) -> Iterator[Rig]:
         legs = msgspec.json.decode(httpx.get(f"{engines.urls[0]}/legs", trust_env=False).content, type=Legs)
         if name != FLOOR and not legs.prefills == legs.handoffs > 0:
             raise UsageError(f"{name} did not hand every request over: {legs}")
-
-
-def check_feed(router: Running) -> None:
-    workers = httpx.get(f"{router.url}/workers", trust_env=False, timeout=30).json()["workers"]
-    if blind := sum(worker["state_source"] != "feed" for worker in workers):
-        raise UsageError(f"{OURS} had no live state for {blind} of {len(workers)} engines")

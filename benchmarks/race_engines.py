@@ -1,10 +1,11 @@
 """The race's fleet process: simulated engines that also tell how late their event loop runs, and send KV events.
 
 It takes the flags of `python -m router.simulation.server`, after a first argument: the ZMQ endpoints of the first
-engines' events, with spaces between.
+engines' events, with spaces between. It runs until it is killed.
 """
 
 import asyncio
+import itertools
 import sys
 import time
 from dataclasses import replace
@@ -13,6 +14,8 @@ import msgspec
 import uvloop
 
 from benchmarks.race_events import KvEvents
+from engine_state.record import encode
+from engine_state.stores import open_store
 from router.simulation.report import Spread
 from router.simulation.server import EngineServer, clock
 from router.simulation.server.__main__ import build, parse_flags, serve
@@ -64,6 +67,15 @@ async def measure_lag(lags_s: list[float]) -> None:
         lags_s.append(max(0.0, time.monotonic() - due))
 
 
+async def publish(servers: list[EngineServer], uri: str, period_s: float) -> None:
+    """On the loop: a thread for each engine would contend for the GIL, and only in pd-router's runs."""
+    store = open_store(uri)
+    for seq in itertools.count(1):
+        await asyncio.sleep(period_s)
+        for server in servers if servers[-1].port else ():
+            store.write(server.engine_id, encode(replace(server.state(), ts=time.time(), seq=seq)))
+
+
 async def main(event_endpoints: str, *arguments: str) -> None:
     clock.MAX_CATCH_UP_S = 1.0  # a late loop then delays answers, which is measured, but costs the engines no work
     flags = parse_flags(list(arguments))
@@ -72,14 +84,14 @@ async def main(event_endpoints: str, *arguments: str) -> None:
     servers: list[EngineServer] = []
     for index, role in enumerate(flags.roles):
         plain = build(flags, index, role)
-        engine = RaceEngine(plain.config, replace(plain.options, engine_id=f"{role}-{index}"))  # the id seeds its noise
+        options = replace(plain.options, engine_id=f"{role}-{index}", state_uri=None)  # the id seeds its noise
+        engine = RaceEngine(plain.config, options)
         engine.lags_s, engine.rendered = lags_s, rendered
         if index < len(endpoints := event_endpoints.split()):
             engine.events = KvEvents(endpoints[index])
         servers.append(engine)
-    ticker = asyncio.create_task(measure_lag(lags_s))
-    await serve(servers)
-    ticker.cancel()
+    chores = [publish(servers, flags.state_uri, flags.state_period)] if flags.state_uri else []
+    await asyncio.gather(serve(servers), measure_lag(lags_s), *chores)
 
 
 if __name__ == "__main__":

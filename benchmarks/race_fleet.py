@@ -1,7 +1,6 @@
 """A scenario's simulated engines, in a process of their own, and what their counters say."""
 
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +10,13 @@ import msgspec
 
 from benchmarks.race_engines import LAG_PATH
 from benchmarks.race_scenarios import Scenario
-from benchmarks.routers import Engines, Running, free_port, run_server
+from benchmarks.routers import Engines, Running, free_port, run_server, state_folder
 from router.simulation.model import Counters
 from router.simulation.report import Spread
 
 MODEL = "sim"
 TOKENS_PER_EVENT = 16  # an event for each token would take both cores
-STATE_PERIOD_S = 0.02
+STATE_PERIOD_S = 0.025  # as often as the router reads
 
 
 @contextmanager
@@ -25,7 +24,7 @@ def run_fleet(scenario: Scenario, seed: int, publish_state: bool, kv_events: boo
     fleet = scenario.fleet
     roles = ["prefill"] * fleet.prefill + ["decode"] * fleet.decode + ["mixed"] * fleet.mixed
     endpoints = [f"tcp://127.0.0.1:{free_port()}" for role in roles if kv_events and role != "decode"]
-    with tempfile.TemporaryDirectory(prefix="fleet-") as folder:
+    with state_folder() as folder:
         state_uri = Path(folder).as_uri() if publish_state else None
         settings = {
             "--model": MODEL,

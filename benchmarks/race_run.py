@@ -13,7 +13,7 @@ from benchmarks.race_fleet import MODEL, read_counters, read_lag_s, run_fleet
 from benchmarks.race_load import offered_load
 from benchmarks.race_scenarios import Scenario
 from benchmarks.race_table import Run
-from benchmarks.routers import Engines, run_router
+from benchmarks.routers import Engines, check_feed, run_router
 from router.simulation.model import H20_QWEN3_30B
 from router.simulation.replay_client import Results, Target, replay
 from router.simulation.report import summarize
@@ -43,6 +43,8 @@ def run_once(scenario: Scenario, entrant: Entrant, workload: Workload, seed: int
         elapsed_s = time.monotonic() - began
         router_cpu_s, fleet_cpu_s = router.cpu_s() - router_cpu_s, fleet.cpu_s() - fleet_cpu_s
         fleet_lag_s = read_lag_s(engines)
+        if entrant.name == f"{OURS}:cost":
+            check_feed(router)
         decoders = read_counters([*engines.decode, *engines.mixed])
         prefillers = read_counters(engines.prefill)
         overhead_s = _overhead_s(workload, target, engines)

@@ -46,6 +46,7 @@ class Scenario:
 
 
 _CONVERSATION = WorkloadSpec(trace=MOONCAKE, limit=600, rate=1.35, jitter_s=1.0)
+_SMG_QUEUES = ("smg:queue-1+least_requests", "smg:queue-2+least_requests")
 
 SCENARIOS = {
     scenario.name: scenario
@@ -57,6 +58,7 @@ SCENARIOS = {
             speed=10,
             targets={"ttft_mean": 0.80, "ttft_p95": 0.65, "tpot_p95": 1.05},
             seed_stride=1000,
+            best_peers=(*_SMG_QUEUES, "vllm-router:kv_aware"),
         ),
         Scenario(
             "outside",
@@ -65,6 +67,7 @@ SCENARIOS = {
             speed=10,
             targets={"ttft_mean": 0.65, "missed": 0.5, "tpot_p95": 1.05},
             seed_stride=1000,
+            best_peers=_SMG_QUEUES,
         ),
         Scenario(
             "agents",
@@ -72,6 +75,7 @@ SCENARIOS = {
             WorkloadSpec(trace=AGENTS, limit=56, rate=0.135, max_turns=16, max_think_s=15),
             speed=10,
             targets={"ttft_mean": 0.90, "missed": 0.6, "tpot_p95": 1.05},
+            best_peers=("vllm-router:kv_aware-session", "vllm-router:sticky_least_loaded", "smg:cache_aware"),
         ),
         Scenario(
             "short-kv",
@@ -80,6 +84,7 @@ SCENARIOS = {
             speed=6,
             targets={"ttft_mean": 0.80, "preemptions": 0.5, "tpot_p95": 1.05},
             seed_stride=1000,
+            best_peers=_SMG_QUEUES,
         ),
     )
 }

@@ -77,6 +77,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def state_folder() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="state-", dir="/dev/shm" if Path("/dev/shm").is_dir() else None)
+
+
 def find_peer(program: str, folder: Path | None = None) -> str:
     if path := shutil.which(program, path=folder):
         return path
@@ -131,6 +135,12 @@ def run_server(command: Sequence[str], url: str, ready: Callable[[httpx.Client, 
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def check_feed(router: Running) -> None:
+    workers = httpx.get(f"{router.url}/workers", trust_env=False, timeout=30).json()["workers"]
+    if blind := sum(worker["state_source"] != "feed" for worker in workers):
+        raise UsageError(f"pd-router had no live state for {blind} of {len(workers)} engines")
 
 
 def _wait_until_ready(
