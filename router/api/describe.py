@@ -9,7 +9,7 @@ from router.placement.prompt import PromptReader
 
 _NOT_PASSED_ON = frozenset(
     b"""accept-encoding connection content-encoding content-length content-type cookie expect host http2-settings
-    keep-alive proxy-authorization proxy-connection te traceparent trailer transfer-encoding upgrade
+    keep-alive origin proxy-authorization proxy-connection te traceparent trailer transfer-encoding upgrade
     x-data-parallel-rank x-request-id""".split()
 )
 _NOR_KEYS = _NOT_PASSED_ON | {b"authorization", b"x-api-key"}

@@ -20,9 +20,11 @@ def public_routes(service: Service) -> APIRouter:
 
     @routes.api_route("/readiness", methods=["GET", "HEAD"])
     async def readiness() -> Response:
+        healthy = sum(engine.health.status == "up" for engine in service.fleet)
+        counts = {"healthy_workers": healthy, "total_workers": len(service.fleet)}
         if reason := service.why_unready():
-            return JSONResponse({"status": "not ready", "reason": reason}, 503)
-        return JSONResponse({"status": "ready"})
+            return JSONResponse({"status": "not ready", "reason": reason, **counts}, 503)
+        return JSONResponse({"status": "ready", **counts})
 
     @routes.get("/v1/models")
     async def models(request: Request) -> Response:
