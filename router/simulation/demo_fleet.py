@@ -4,13 +4,17 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
-from router.simulation.model import KvSource, ReadResult, Request
+from router.simulation.model import KvSource, ReadResult, Request, TierConfig
 from router.simulation.server import EngineConfig, EngineServer, ServerOptions
 from router.simulation.server.http import Exchange
 from router.simulation.server.refusal import Refusal
 
 _DECODE_KV_TOKENS = 100_000
 _BUSY_EVERY = 25
+_CONFIGS = {
+    "prefill": EngineConfig(role="prefill", tiers=(TierConfig("host", 20 * 10**9),)),
+    "decode": EngineConfig(role="decode", kv_tokens=_DECODE_KV_TOKENS),
+}
 
 
 class DemoEngine(EngineServer):
@@ -18,7 +22,7 @@ class DemoEngine(EngineServer):
 
     def __init__(self, role: str, number: int, state_uri: str) -> None:
         super().__init__(
-            EngineConfig(role=role, kv_tokens=_DECODE_KV_TOKENS if role == "decode" else None),
+            _CONFIGS[role],
             ServerOptions(engine_id=f"{role}-{number}", state_uri=state_uri, tokens_per_event=2),
         )
         self.legs = 0
