@@ -3,6 +3,7 @@ debian=(
   chromium:chromium
   curl:curl
   g++:g++
+  ibv_devices:ibverbs-utils
   nginx:nginx-light
   pgrep:procps
   prometheus:prometheus

@@ -52,13 +52,21 @@ class Engine:
         return f"<{self.role} engine {self.name}>"
 
     def serves(self, model: str | None) -> bool:
-        return not model or not self.models or model in self.models
+        return not model or not self.models or self.card(model) is not None
+
+    def card(self, model: str) -> dict[str, object] | None:
+        """Its entry for the model. An adapter may also be named as `base:adapter`."""
+        if model in self.models:
+            return self.models[model]
+        base, _, adapter = model.rpartition(":")
+        card = self.models.get(adapter)
+        return card if card is not None and card.get("parent") == base else None
 
     def family(self, model: str | None) -> tuple[str, str | None]:
         """KV for this model passes only between engines that agree here: one dialect, and one base model."""
         if not model:
             return self.dialect, next(iter(self.models), None)
-        return self.dialect, str(self.models.get(model, {}).get("parent") or model)
+        return self.dialect, str((self.card(model) or {}).get("parent") or model)
 
     def observe(self, state: EngineState, source: Source, now: float) -> None:
         report = Report.of(state, source, now)

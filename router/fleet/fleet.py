@@ -44,7 +44,7 @@ class Fleet:
         """Whether some engine names the model as its own. Any engine serves a request that names none."""
         if self._models is None:
             self._models = {name for engine in self for name in engine.models}
-        return not model or model in self._models
+        return not model or model in self._models or (":" in model and any(engine.card(model) for engine in self))
 
     def add(self, spec: EngineSpec) -> Engine:
         """Raises ValueError for an engine that is already a member."""

@@ -6,6 +6,7 @@ Its workers refuse unknown fields, and the parameters differ between builds, so 
 import hashlib
 import hmac
 import json
+import re
 import secrets
 from typing import Any
 from weakref import WeakSet
@@ -20,7 +21,7 @@ from router.handoff.routes import CHAT, COMPLETIONS
 from router.transport.links import Links
 from router.transport.reply import Reply
 
-_LOWEST_ID, _ID_BITS = 1 << 40, 62
+_ID_REFUSED = re.compile(rb"""disagg_request_id['"][)\]]""")  # as the last part of an error's location
 _UNFINISHED = ("length", "not_finished")
 _NULL = msgspec.Raw(b"null")
 
@@ -42,7 +43,8 @@ class TrtllmHandoff(Handoff):
     def __init__(self, request: Request, source: Engine, dialect: "Trtllm") -> None:
         super().__init__(request, source)
         self._dialect = dialect
-        self._id = None if source in dialect.older_builds else _LOWEST_ID + secrets.randbits(_ID_BITS)
+        self._id = None if source in dialect.older_builds else _new_id()
+        self._amended = False
 
     def prefill_body(self) -> bytes:
         """It has all else of the client's, so that a bad request is refused before any KV is held."""
@@ -51,11 +53,10 @@ class TrtllmHandoff(Handoff):
         return self.request.body_with({"disaggregated_params": parameters, "stream": False}, dropped)
 
     def amend(self, refusal: Reply) -> bool:
-        """Newer builds want an id for the pair of legs, and older ones refuse it."""
-        if self._id is None or refusal.status not in (400, 422) or b"'disagg_request_id')" not in refusal.body:
+        """Newer builds want an id for the pair of legs, and older ones refuse it. A worker may have been upgraded."""
+        if self._amended or (self._id and not _ID_REFUSED.search(refusal.body)):
             return False
-        self._id = None
-        self._dialect.older_builds.add(self.source)
+        self._amended, self._id = True, None if self._id else _new_id()
         return True
 
     def accept(self, prefill_reply: bytes) -> bool | Reply:
@@ -71,6 +72,8 @@ class TrtllmHandoff(Handoff):
         if "disagg_request_id" in parameters:
             self._dialect.older_builds.discard(self.source)
             self._parameters["disagg_request_id"] = parameters["disagg_request_id"] or self._id
+        elif self._id is None:
+            self._dialect.older_builds.add(self.source)
         return parameters.get("ctx_request_id") is not None
 
     def decode_body(self) -> bytes:
@@ -111,3 +114,8 @@ class Trtllm(Dialect):
 
     async def begin(self, request: Request, source: Engine) -> Handoff:
         return TrtllmHandoff(request, source, self)
+
+
+def _new_id() -> int:
+    """Above the ids that a worker makes for itself, and below 2^63."""
+    return (1 << 40) + secrets.randbits(62)

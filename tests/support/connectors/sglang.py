@@ -78,6 +78,7 @@ class SglangConnector(Peer):
         if type(number) is not int or not 0 <= number < 1 << 63:
             raise Refusal(400, "Invalid request: Disaggregated request received without bootstrap room id.")
         fields["kv_transfer_params"] = {"room": number, "port": fields.get("bootstrap_port") or 8998, "sequences": 0}
+        fields["model"] = (fields.get("model") or "").rpartition(":")[2]
         if role == "prefill":
             as_one_token(fields)
         exchange.body = json.dumps(fields).encode()
