@@ -1,0 +1,85 @@
+"""Runs the checks in order, each on the engines that passed the one before."""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from typing import TypeVar
+
+from router.doctor.engines import check_connector, check_engine, check_models
+from router.doctor.findings import Finding
+from router.doctor.pairs import check_pair, pairs_among
+from router.doctor.records import check_records
+from router.fleet.address import Address
+from router.fleet.engine import Engine
+from router.service import Service
+from router.settings import Settings, load_settings
+
+T = TypeVar("T")
+
+_AT_ONCE = 16
+
+
+def main(argv: Sequence[str]) -> int:
+    """0 if nothing failed, and 1 if something did."""
+    settings = load_settings(argv, command="doctor")
+    logging.basicConfig(level=logging.DEBUG if settings.log_level == "debug" else logging.ERROR)
+    return asyncio.run(report(settings))
+
+
+async def report(settings: Settings) -> int:
+    levels: Counter[str] = Counter()
+    async for title, findings in examine(settings):
+        levels.update(finding.level for finding in findings)
+        if findings:
+            print(title, *[finding.text() for finding in findings], "", sep="\n", flush=True)
+    print(f"{levels['ok']} passed, {levels['warn']} with a warning, {levels['FAIL']} failed")
+    return int(levels["FAIL"] > 0)
+
+
+async def examine(settings: Settings) -> AsyncIterator[tuple[str, list[Finding]]]:
+    service = Service(settings.model_copy(update={"decision_log": None, "otlp_endpoint": None}))
+    async with service.running():
+        members = list(service.fleet)
+        if not members:
+            remedy = "Give --prefill and --decode, --engine or --worker-urls, as to serve."
+            yield "Engines", [Finding("FAIL", "fleet", "it has no engines", remedy)]
+            return
+        findings = await _several(check_engine(service, engine) for engine in members)
+        yield "Engines", findings
+        up = [engine for engine, finding in zip(members, findings, strict=True) if finding.level != "FAIL"]
+        yield "Models", list(check_models(service, up))
+        service.dialects.detect()
+        yield "Live state", await check_records(service, up)
+        if settings.disaggregate != "never":
+            service.dialects.detect()
+            faults = await _several(check_connector(service, engine) for engine in up)
+            sound = [engine for engine, fault in zip(up, faults, strict=True) if fault is None]
+            yield "Hand-offs", [*filter(None, faults), *await _check_pairs(service, sound)]
+
+
+async def _check_pairs(service: Service, engines: Sequence[Engine]) -> list[Finding]:
+    pairs, possible = pairs_among(engines)
+    in_use: defaultdict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def check(prefill: Engine, decode: Engine) -> Finding:
+        first, *others = sorted({prefill.spec.address, decode.spec.address}, key=lambda address: address.url)
+        # A mixed engine's counters move when it prefills too.
+        async with in_use[first], in_use[others[0]] if others else asyncio.Lock():
+            return await check_pair(service, prefill, decode)
+
+    findings = await _several(check(*pair) for pair in pairs)
+    if len(pairs) < possible:
+        fact = f"{len(pairs)} of {possible} were tried, with every engine in at least one"
+        findings.append(Finding("warn", "pairs", fact, "To try a certain pair, name only its engines."))
+    return findings
+
+
+async def _several(checks: Iterable[Awaitable[T]]) -> list[T]:
+    room = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(check: Awaitable[T]) -> T:
+        async with room:
+            return await check
+
+    return await asyncio.gather(*map(run, checks))
