@@ -1,0 +1,272 @@
+"""Writes dashboards/*.json. Run it from the repository's root: python -m deploy.grafana.generate"""
+
+import json
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from deploy.grafana.panels import Panel, board, figure, graph, quantiles, rate, series
+from router.telemetry.compare import DISAGREEMENTS
+
+FOLDER = Path(__file__).with_name("dashboards")
+
+_ENGINE = 'engine=~"$engine"'
+_FIRST_LEG = 'leg!="decode"'
+
+
+def _level(name: str, by: str = "engine") -> str:
+    """Every router reports every engine, so their readings don't add."""
+    return f"max by ({by}) ({series(f'engine_{name}', _ENGINE)})"
+
+
+def _each_engine(title: str, meaning: str, unit: str, query: str, width: int = 12) -> Panel:
+    return graph(title, meaning, unit, {"{{engine}}": query}, width=width)
+
+
+def _split(
+    title: str, meaning: str, counter: str, label: str, *matchers: str, unit: str = "ops", width: int = 12
+) -> Panel:
+    legend = " ".join(f"{{{{{name}}}}}" for name in label.split(", "))
+    return graph(title, meaning, unit, {legend: rate(counter, *matchers, by=label)}, width=width, stacked=True)
+
+
+def _times(title: str, meaning: str, histogram: str, unit: str = "s") -> Panel:
+    return graph(title, meaning, unit, quantiles(histogram), width=8)
+
+
+def _drift(signal: str) -> str:
+    matcher = f'signal="{signal}"'
+    return f"{rate('compare_drift_total', matcher)} / {rate('compare_drift_samples_total')}"
+
+
+def target_choices() -> Dashboard:
+    choices, passed = "target_choices_total", "engines_passed_over_total"
+    live, handoffs = rate(choices, 'source!="ledger"'), rate("plans_total", 'plan="handoff"')
+    disagreed = rate("compare_decisions_total", 'verdict=~"{}"'.format("|".join(DISAGREEMENTS)))
+    requests = f"{_level('running_requests')} + {_level('waiting_requests')}"
+    booked = f"sum by (engine) ({series('engine_open_bookings', _ENGINE)})"
+    rows: dict[str, list[Panel]] = {
+        "Now": [
+            figure("Requests", "Ended in each second.", "reqps", rate("requests_total")),
+            figure(
+                "Chosen by live state",
+                "The rest went by the ledger.",
+                "percentunit",
+                f"({live} or vector(0)) / {rate(choices)}",
+            ),
+            figure("Handed over", "The rest ran on one engine.", "percentunit", f"{handoffs} / {rate('plans_total')}"),
+            figure("Fallbacks", "Run on one engine because no hand-off could be had.", "ops", rate("fallbacks_total")),
+        ],
+        "Who was chosen": [
+            _split("Prefill targets", "Local plans included.", choices, "engine", _FIRST_LEG, _ENGINE),
+            _split("Decode targets", "Local plans included.", choices, "engine", 'leg!="prefill"', _ENGINE),
+            _split("Why", "The weightiest way in which the winner differed.", choices, "reason", _ENGINE),
+            _split("By what state", "A ledger sees only its own router's requests.", choices, "source", _ENGINE),
+        ],
+        "Who was avoided": [
+            _split("Passed over, by reason", "Stalled, at the KV wall or unhealthy.", passed, "reason", _ENGINE),
+            _split("Passed over, by engine", "Choices that it missed while unfit.", passed, "engine, reason", _ENGINE),
+        ],
+        "Live against shadow": [
+            _each_engine("Requests that no ledger has", "Reported, less booked.", "short", f"{requests} - {booked}", 8),
+            _each_engine(
+                "KV use that no ledger has",
+                "Below zero where requests share a prefix, which a ledger counts for each.",
+                "percentunit",
+                f"{_level('kv_used_ratio')} - sum by (engine) ({series('engine_shadow_kv_used_ratio', _ENGINE)})",
+                8,
+            ),
+            _each_engine(
+                "Stall that no ledger has",
+                "Tokens left in the largest prefill: reported, less booked.",
+                "short",
+                f"{_level('max_prefill_remaining_tokens')} - {_level('shadow_max_prefill_remaining_tokens')}",
+                8,
+            ),
+        ],
+        "Compare mode (empty unless --engine-state-mode is compare)": [
+            graph(
+                "Live state would have chosen otherwise",
+                "Ties are left out.",
+                "percentunit",
+                {"share of choices": f"{disagreed} / {rate('compare_decisions_total')}"},
+            ),
+            _split("Why", "What the ledger didn't see.", "compare_decisions_total", "verdict", 'verdict!="same"'),
+            graph(
+                "Drift in requests",
+                "The mean gap at a choice.",
+                "short",
+                {s: _drift(s) for s in ("running", "waiting")},
+                width=8,
+            ),
+            graph(
+                "Drift in KV use", "The mean gap at a choice.", "percentunit", {"KV": _drift("kv_used_ratio")}, width=8
+            ),
+            graph(
+                "Drift in stall",
+                "The mean gap at a choice.",
+                "short",
+                {"tokens": _drift("max_prefill_remaining_tokens")},
+                width=8,
+            ),
+        ],
+    }
+    return board("Target choices", "Who was chosen, who was avoided and why, and what live state adds.", rows)
+
+
+def engines() -> Dashboard:
+    members = f"max by (role, status) ({series('engines')})"
+    sources = f"sum by (source) ({_level('state_source', 'engine, source')})"
+    cold = f"{_level('cold_cache_used_bytes', 'engine, tier')} / {_level('cold_cache_capacity_bytes', 'engine, tier')}"
+    rows: dict[str, list[Panel]] = {
+        "Health and state": [
+            graph("Engines", "By role and health.", "short", {"{{role}} {{status}}": members}, width=8, stacked=True),
+            graph(
+                "State source",
+                "Engines, by where their load is read.",
+                "short",
+                {"{{source}}": sources},
+                width=8,
+                stacked=True,
+            ),
+            _each_engine("State age", "A record is stale after 2 s by default.", "s", _level("state_age_seconds"), 8),
+        ],
+        "The four signals": [
+            _each_engine("Running", "Requests in the batch.", "short", _level("running_requests")),
+            _each_engine("Waiting", "Those that await KV included.", "short", _level("waiting_requests")),
+            _each_engine(
+                "KV used", "GPU memory alone. The wall is at 90% by default.", "percentunit", _level("kv_used_ratio")
+            ),
+            _each_engine(
+                "Largest prefill",
+                "Tokens left. A stall is 16,000 by default.",
+                "short",
+                _level("max_prefill_remaining_tokens"),
+            ),
+        ],
+        "Work": [
+            _each_engine(
+                "Prefill backlog",
+                "The predicted time of the prefills ahead.",
+                "s",
+                _level("prefill_backlog_seconds"),
+                8,
+            ),
+            _each_engine("Learned prefill speed", "Tokens a second.", "short", _level("prefill_tokens_per_second"), 8),
+            _each_engine(
+                "Output",
+                "Tokens a second, counted as answers end.",
+                "short",
+                rate("output_tokens_total", _ENGINE, by="engine"),
+                8,
+            ),
+        ],
+        "Memory": [
+            _each_engine("KV pinned", "Held for a decode engine to read.", "percentunit", _level("kv_pinned_ratio")),
+            graph(
+                "Cold caches",
+                "Host, disk and shared tiers; evictable blocks count.",
+                "percentunit",
+                {"{{engine}} {{tier}}": cold},
+            ),
+        ],
+        "Trouble": [
+            _split("Failed legs", "By engine and cause.", "leg_failures_total", "engine, cause", _ENGINE, width=8),
+            _split(
+                "Missing hand-offs",
+                "Most often a wrong --kv-connector.",
+                "missing_handoffs_total",
+                "engine",
+                _ENGINE,
+                width=8,
+            ),
+            _split(
+                "Unclaimed hand-offs",
+                "Blocks that nobody was seen to read.",
+                "unclaimed_handoffs_total",
+                "release",
+                _ENGINE,
+                width=8,
+            ),
+        ],
+    }
+    return board("Engines", "Each engine's health, live load and failures.", rows)
+
+
+def latency_and_cache() -> Dashboard:
+    tokens, sources = "prompt_tokens_total", "prompt_tokens_by_source_total"
+
+    def hit_rate(by: str = "") -> str:
+        computed = rate(sources, _FIRST_LEG, _ENGINE, 'source="computed"', by=by)
+        return f"1 - {computed} / {rate(tokens, _FIRST_LEG, _ENGINE, by=by)}"
+
+    failed = rate("requests_total", 'outcome=~"failed|cut|rejected"')
+    hits = {kind: rate(f"cache_hit_{kind}_tokens_total", _ENGINE) for kind in ("predicted", "reported")}
+    waiting = {kind: f"sum({series(f'{kind}_requests')})" for kind in ("active", "queued")}
+    rows: dict[str, list[Panel]] = {
+        "Now": [
+            figure("First token, p50", "From arrival.", "s", quantiles("first_token_seconds")["p50"]),
+            figure("First token, p99", "From arrival.", "s", quantiles("first_token_seconds")["p99"]),
+            figure("Cache hit rate", "Prompt tokens that no engine computed.", "percentunit", hit_rate()),
+            figure("Failed", "Failed, cut or rejected.", "percentunit", f"{failed} / {rate('requests_total')}"),
+        ],
+        "What clients see": [
+            _times("First token", "Streams only.", "first_token_seconds"),
+            _times("Between tokens", "Each stream's mean.", "inter_token_seconds"),
+            _times("Whole answer", "From arrival.", "request_seconds"),
+        ],
+        "Where the time to the first token goes": [
+            _times("Queue", "In the router, until an engine has room.", "queue_seconds"),
+            _times("Prefill", "The engine's own queue included.", "prefill_seconds"),
+            _times("Hand-off", "From the prefill's end to the first token.", "handoff_seconds"),
+        ],
+        "Cache": [
+            _split(
+                "Prefill: prompt tokens by source",
+                "Tokens a second.",
+                sources,
+                "source",
+                _FIRST_LEG,
+                _ENGINE,
+                unit="short",
+            ),
+            _split(
+                "Decode: prompt tokens by source",
+                "The split is estimated.",
+                sources,
+                "source",
+                'leg="decode"',
+                _ENGINE,
+                unit="short",
+            ),
+            _each_engine("Hit rate", "Prompt tokens that it didn't compute.", "percentunit", hit_rate("engine")),
+            graph("Predicted and reported hits", "Tokens a second, for the same requests.", "short", hits),
+        ],
+        "The router": [
+            graph(
+                "First token, actual over predicted",
+                "1 is exact.",
+                "short",
+                quantiles("first_token_prediction_ratio", 10, 50, 90),
+                width=8,
+            ),
+            _split("Outcomes", "Requests that ended.", "requests_total", "outcome", unit="reqps", width=8),
+            _split("Retries", "By what ended the attempt before.", "retries_total", "cause", width=8),
+            graph("Requests open", "Queued ones wait for room.", "short", waiting, width=8),
+            _times("Hand-off age", "From the prefill's end until the decode leg is sent.", "handoff_age_seconds"),
+            _times("Event loop lag", "Every stream waits this long too.", "event_loop_lag_seconds"),
+        ],
+    }
+    return board("Latency and cache", "Where the time goes, and where prompts' KV comes from.", rows)
+
+
+def files() -> dict[str, str]:
+    boards = (target_choices(), engines(), latency_and_cache())
+    documents = {f"{each.uid}.json": json.loads(JSONEncoder().encode(each)) for each in boards}
+    return {name: json.dumps(document, indent=1, sort_keys=True) + "\n" for name, document in documents.items()}
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        (FOLDER / name).write_text(text)
