@@ -57,7 +57,7 @@ class Service:
         self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
         self.feed = _feed(settings, self.fleet)
         self.dialects = Dialects(self.placer, self.links, settings.kv_connector, settings.kv_handoff_key)
-        stores = {name for name, dialect in self.dialects.items() if getattr(dialect, "through_store", False)}
+        stores = {name for name, dialect in self.dialects.items() if dialect.through_store}
         self.observer = self.telemetry = Telemetry(settings, self.placer, stores)
         self.context = Context(
             self.placer,

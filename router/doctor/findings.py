@@ -1,6 +1,7 @@
 """What a check found, and how it is printed."""
 
 import shutil
+import sys
 import textwrap
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +23,7 @@ class Finding:
         lines = [f"  {self.level:5} {self.subject}: {self.fact}"]
         if self.remedy:
             lines.append(f"        -> {self.remedy}")
-        width = max(shutil.get_terminal_size((10_000, 0)).columns, 40)
+        width = max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else sys.maxsize
         wrapper = textwrap.TextWrapper(
             width, subsequent_indent=" " * 11, break_on_hyphens=False, break_long_words=False
         )

@@ -9,6 +9,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from router.fleet.health import Status
+from router.fleet.sources.counts import Counts
 from router.handoff.history import Release
 from router.service import Service
 from router.telemetry.exposition import Family, Labels, Total
@@ -36,6 +37,12 @@ def _one(read: Callable[[Service], float | None]) -> Samples:
     return lambda service: [] if (value := read(service)) is None else [((), value)]
 
 
+def _from_sources(
+    name: str, meaning: str, label: str, read: Callable[[Counts], Counter[str]]
+) -> tuple[Family, Samples]:
+    return Total(name, meaning, label), lambda service: [((key,), n) for key, n in read(service.sources.counts).items()]
+
+
 ROUTER_GAUGES: Sequence[tuple[Family, Samples]] = (
     (Family("info", "Always 1. The state mode is on, compare or off.", "policy", "state_mode"), _info),
     (Family("ready", "1 while /readiness answers 200."), _one(lambda s: int(s.why_unready() is None))),
@@ -54,6 +61,16 @@ ROUTER_GAUGES: Sequence[tuple[Family, Samples]] = (
         Total("state_junk_records_total", "Records that were skipped as malformed."),
         _one(lambda s: s.feed.reader.junk_records if s.feed else None),
     ),
+    _from_sources("scrapes_total", "Reads of engines' own load endpoints.", "result", lambda c: c.scrapes),
+    _from_sources("source_malformed_total", "Metrics and events that were skipped.", "source", lambda c: c.malformed),
+    _from_sources(
+        "scraped_prompt_blocks_total", "TensorRT-LLM's own count of block reuse.", "found", lambda c: c.prompt_blocks
+    ),
+    _from_sources("kv_event_batches_total", "Batches of KV events applied.", "path", lambda c: c.batches),
+    _from_sources(
+        "kv_event_resets_total", "Times that an engine's exact index was dropped.", "cause", lambda c: c.forgotten
+    ),
+    _from_sources("tokenize_calls_total", "Prompts tokenized for the exact index.", "result", lambda c: c.tokenized),
     (
         Total("decision_log_dropped_total", "Lines that couldn't be written to the decision log."),
         _one(lambda s: s.telemetry.log.dropped if s.telemetry.log else None),

@@ -1,0 +1,150 @@
+"""/decisions: what is explained, what is kept, and who may ask."""
+
+import asyncio
+import gc
+import weakref
+from urllib.parse import quote
+
+import pytest
+
+from router.handoff.history import AttemptHistory, History
+from router.placement.demand import Demand, Prefix
+from router.service import Service
+from router.settings import Settings
+from router.telemetry import recent
+from router.telemetry.explanation import explain
+from tests.support.engines import Hang, Status
+from tests.support.router import completion, pair, pools, until
+
+
+async def ask(router, name, *words, **fields):
+    return await router.http.post("/v1/completions", json=completion(*words, **fields), headers={"x-request-id": name})
+
+
+async def explained(router, name):
+    reply = await router.http.get(f"/decisions/{quote(name, safe='')}")
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+async def test_every_candidate_is_priced_and_every_loser_has_a_reason(tmp_path):
+    uri, prompt = tmp_path.as_uri(), "a private matter " * 400
+    async with pools(2, 2, {"state_uri": uri}, engine_state_uri=uri) as (router, _, (stalled, clear)):
+        await stalled.long_step(20_000)
+        fleet = router.service.fleet
+        await until(lambda: all(e.report for e in fleet) and router.member(stalled).report.state.max_prefill_remaining)
+        await ask(router, "first", prompt)
+        await ask(router, "a/b?c <d>", prompt, stream=True, session_id="a private session")
+        found = await explained(router, "a/b?c <d>")
+        listing = await router.http.get("/decisions")
+        stalled_name, clear_name = router.member(stalled).name, router.member(clear).name
+
+    assert "private" not in str(found) + listing.text
+    assert [each["id"] for each in listing.json()["decisions"]] == ["a/b?c <d>", "first"]
+    (attempt,) = found["attempts"]
+    winner, loser, target, avoided = attempt["candidates"]
+    assert [c["chosen"] for c in attempt["candidates"]] == [True, False, True, False]
+    assert (
+        winner["cached_tokens"] > loser["cached_tokens"] and "dearer, most of all in prefill" in loser["lost_because"]
+    )
+    assert winner["cost"] == pytest.approx(sum(winner["terms"].values()), abs=1e-5)
+    assert (target["engine"], avoided["engine"]) == (clear_name, stalled_name)
+    assert avoided["lost_because"].startswith("stalled")
+    assert avoided["state_source"] == "feed" and 0 <= avoided["state_age_s"] <= 2
+    for part in ("prefill_s", "handoff_s", "first_token_s"):
+        assert attempt["predicted"][part] > 0 and attempt["actual"][part] > 0
+    assert found["request"]["cached_tokens"] == attempt["legs"][0]["tokens"]["device_cache"] > 0
+
+
+@pytest.mark.parametrize("policy", ["lexicographic", "least_requests", "round_robin"])
+async def test_other_policies_are_explained_too(policy):
+    async with pools(2, 1, policy=policy) as (router, prefills, _):
+        for engine in prefills:
+            engine.script(Hang())
+        held = asyncio.create_task(ask(router, "held"))
+        await until(lambda: any(engine.generations for engine in prefills))
+        for engine in prefills:
+            engine.clear_script()
+        await ask(router, "next")
+        loser = (await explained(router, "next"))["attempts"][0]["candidates"][1]
+        assert loser["lost_because"].startswith(
+            "a higher score" if policy == "least_requests" else "more prefill queued"
+        )
+        assert [each["id"] for each in (await router.http.get("/decisions")).json()["in_flight"]] == ["held"]
+        assert (await explained(router, "held"))["request"]["outcome"] == "in_flight"
+        held.cancel()
+
+
+async def test_a_retried_request_shows_each_attempt_and_is_found_by_an_engines_id(caplog):
+    async with pools(1, 2) as (router, (prefill,), _):
+        prefill.script(Status(500))
+        await ask(router, "retried")
+        await ask(router, "smooth")
+        found = await explained(router, f"cmpl-{prefill.generations[1].headers['x-request-id']}-0-1a2b3c4d")
+        troubled = (await router.http.get("/decisions?troubled=true")).json()["decisions"]
+        failure = {"engine": router.member(prefill).name, "phase": "prefill", "cause": "error"}
+    assert [attempt["failure"] for attempt in found["attempts"]] == [failure, None]
+    assert [each["id"] for each in troubled] == [found["request"]["id"]] == ["retried"]
+    assert "request retried ended ok" in caplog.text and "smooth" not in caplog.text
+
+
+async def test_refusals_and_bad_queries():
+    async with pair() as (router, *_):
+        await ask(router, "refused", model="unknown")
+        assert (await explained(router, "refused"))["request"]["error"] == "model_not_found"
+        assert (await router.http.get("/decisions/unheard-of")).json()["error"]["code"] == "decision_not_found"
+        assert (await router.http.get("/decisions?limit=0")).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused", "allowed", "status"),
+    [
+        ({"admin_api_key": "key"}, {}, {"authorization": "Bearer key"}, 401),
+        ({}, {"x-forwarded-for": "203.0.113.9"}, {}, 403),
+    ],
+)
+async def test_only_metrics_are_open(settings, refused, allowed, status):
+    async with pair(**settings) as (router, *_):
+        await ask(router, "mine")
+        for path in ("/", "/status", "/decisions", "/decisions/mine"):
+            assert (await router.http.get(path, headers=refused)).status_code == status
+            assert (await router.http.get(path, headers=allowed)).status_code == 200
+        assert (await router.http.get("/metrics", headers=refused)).status_code == 200
+
+
+class Watched(list):
+    """A list that can be weakly referred to."""
+
+
+def serve(service, name, demand=None, outcome="ok"):
+    history = History(name, "/v1/completions", 0.0, demand=demand or Demand(10, Prefix()))
+    service.telemetry.began(history)
+    placement = service.placer.place(history.demand, 0.0)
+    history.attempts.append(AttemptHistory(placement))
+    service.telemetry.placed(history, history.attempts[0])
+    service.placer.finish(placement, 1.0)
+    history.ended_at, history.outcome = 1.0, outcome
+    service.telemetry.ended(history)
+
+
+def test_what_is_kept_is_bounded_and_failures_outlast_successes():
+    service, tokens = Service(Settings(worker_urls=["a:1"])), Watched(range(1000))
+    serve(service, "failed", Demand(1000, Prefix(), token_ids=tokens), "failed")
+    watch = weakref.ref(tokens)
+    del tokens
+    gc.collect()
+    assert watch() is None
+    for number in range(recent.MAX_RECENT + 5):
+        serve(service, str(number))
+    kept = service.telemetry.recent
+    assert len(list(kept.newest())) == recent.MAX_RECENT + 1
+    assert kept.find("failed") and kept.find("5") and not kept.find("4") and not kept.open
+
+
+def test_a_huge_offer_is_cut_down_to_the_winner_and_its_closest_rivals():
+    service = Service(Settings(worker_urls=[f"engine{n}:1" for n in range(200)], policy="round_robin"))
+    for number in range(100):
+        serve(service, str(number))
+    (attempt,) = explain(service.telemetry.recent.find("99"), ()).attempts
+    assert (len(attempt.candidates), attempt.unlisted_candidates) == (recent.MAX_LISTED, 200 - recent.MAX_LISTED)
+    assert attempt.candidates[0].engine == "engine99:1"
