@@ -31,6 +31,8 @@ def main(argv: list[str]) -> int:
     try:
         for url in args.urls:
             runs.append((url, results := Results()))
+            arrivals_s = workload.conversations[-1].start_s / args.speed
+            print(f"{url}: sending {workload.requests} requests, for {arrivals_s:.0f} s or more", file=sys.stderr)
             with progress_bar(url, workload.requests) as bar:
                 asyncio.run(replay(workload, _target(url, args), results, bar.update))
             status |= any(outcome.error for outcome in (*results.outcomes, *results.outside))

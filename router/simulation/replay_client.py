@@ -1,6 +1,7 @@
 """Send a workload to an OpenAI endpoint on schedule, and time the answers."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from router.simulation.replay_prompts import Prompts
 from router.simulation.replay_stream import Answer, BrokenAnswer
 from router.simulation.report import Outcome
 from router.simulation.workloads import Conversation, OutsideRequest, Turn, Workload
+
+GIVE_UP_AFTER = 20  # failures, with no success
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ class _Replay:
         try:
             for arrival in sorted(arrivals, key=lambda arrival: arrival.start_s):
                 await self._sleep_until(arrival.start_s)
+                outcomes = self._results.outcomes
+                if len(outcomes) >= GIVE_UP_AFTER and all(outcome.error for outcome in outcomes):
+                    raise UsageError(f"{self._target.url}: stopped, as the first {len(outcomes)} requests all failed")
                 work = self._converse(arrival) if isinstance(arrival, Conversation) else self._intrude(arrival)
                 tasks.append(asyncio.create_task(work))
             await asyncio.gather(*tasks)
@@ -155,7 +161,7 @@ async def _find_model(http: aiohttp.ClientSession, target: Target) -> str:
 
 
 def _endpoint(url: str, route: str) -> str:
-    return f"{url.rstrip('/').removesuffix('/v1')}/v1/{route}"
+    return re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url) + f"/v1/{route}"
 
 
 def _authorization(target: Target) -> dict[str, str]:

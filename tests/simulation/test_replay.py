@@ -120,6 +120,19 @@ async def test_failures_are_counted_and_explained(endpoint, capsys, status, body
     assert "100.0%" in printed.out
 
 
+async def test_a_long_replay_stops_if_nothing_succeeds(endpoint, capsys):
+    endpoint.status, endpoint.body = 404, b"no such model"
+    with pytest.raises(UsageError, match="all failed"):
+        await run(endpoint.url, "--model", "m", "--workload", "unshared", "--limit", 5000, "--rate", 100)
+    assert "no such model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", ["/", "/v1", "/v1/chat/completions", "/v1/completions/"])
+async def test_a_pasted_route_names_its_server(endpoint, path):
+    assert await run(endpoint.url + path, "--model", "m", *QUICK) == 0
+    assert {request[0] for request in endpoint.requests} == {"/v1/chat/completions"}
+
+
 async def test_a_wrong_key_or_port_is_one_line(endpoint):
     with pytest.raises(UsageError, match="401; check --api-key"):
         await run(endpoint.url, *QUICK)
