@@ -19,6 +19,8 @@ class Load:
     age_s: float | None = None  # of the record behind it
     at: float = 0.0
     streams: int = 0  # requests that are, or will be, decoding here
+    promised_tokens: int = 0  # decode legs that wait for their prefill: they hold no KV yet, and may still move
+    handoff_late_s: float = 0.0  # how long the oldest hand-off has been without its first token, past the usual
     foreign_prefill_tokens: int = 0  # the pending tokens that no booking explains
 
     @property

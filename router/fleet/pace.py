@@ -1,4 +1,4 @@
-"""How often prefills have come to an engine of late, and how much of its time they took."""
+"""How much of an engine's time prefills have taken of late."""
 
 from math import exp
 
@@ -12,20 +12,15 @@ class Pace:
     def __init__(self) -> None:
         self._samples = 0
         self._horizon_s = 1.0
-        self._arrivals = self._work_s = self._updated_at = 0.0
+        self._work_s = self._updated_at = 0.0
 
     def add(self, prefill_s: float, now: float) -> None:
-        kept = self._kept(now)
-        self._arrivals, self._work_s, self._updated_at = self._arrivals * kept + 1, self._work_s * kept + prefill_s, now
+        self._work_s, self._updated_at = self.busy_frac(now) * self._horizon_s + prefill_s, now
         self._samples += 1
-        self._horizon_s += (_HORIZON_PREFILLS * max(prefill_s, 1e-6) - self._horizon_s) / min(
-            self._samples, _MEMORY_SAMPLES
-        )
+        share = 1 / min(self._samples, _MEMORY_SAMPLES)
+        self._horizon_s += share * (_HORIZON_PREFILLS * max(prefill_s, 1e-6) - self._horizon_s)
 
-    def at(self, now: float) -> tuple[float, float]:
-        """Arrivals a second, and the fraction of time spent on them."""
-        per_s = self._kept(now) / self._horizon_s
-        return self._arrivals * per_s, self._work_s * per_s
-
-    def _kept(self, now: float) -> float:
-        return exp(min(self._updated_at - now, 0.0) / self._horizon_s)
+    def busy_frac(self, now: float) -> float:
+        if not self._samples:
+            return 0.0
+        return self._work_s * exp(min(self._updated_at - now, 0.0) / self._horizon_s) / self._horizon_s

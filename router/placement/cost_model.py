@@ -3,6 +3,8 @@
 docs/placement.md derives each term. All rates come from `engine.speed`, so every term scales with the hardware.
 """
 
+from math import log
+
 from router.placement.demand import Demand
 from router.placement.offer import Candidate
 
@@ -10,48 +12,56 @@ Terms = dict[str, float]
 
 _BUSIEST_FRAC = 0.8
 _SESSION_HINT_FRAC = 0.1
+_PREEMPTION_LIFETIMES = 2.0  # the stream that loses its blocks waits for room again, and others wait behind it
+_UNKNOWN_GROWTH_FRAC = 0.1
 
 
-def prefill_terms(demand: Demand, c: Candidate, now: float) -> Terms:
-    queue_s = c.load.prefill_backlog_s
-    own_s = c.engine.speed.prefill_s(demand.prompt_tokens, c.uncached_tokens) + c.reload_s
-    arrivals_per_s, busy_frac = c.engine.ledger.prefill_pace.at(now)
-    return {
-        "queue": queue_s,
-        "prefill": own_s * (1 - _SESSION_HINT_FRAC * c.home),
-        "later_arrivals": arrivals_per_s * own_s * (queue_s + own_s / 2) / (1 - min(busy_frac, _BUSIEST_FRAC)),
-        "held_streams": 0.0 if c.engine.role == "prefill" else c.load.streams * own_s,
-    }
+def prefill_terms(demand: Demand, c: Candidate) -> Terms:
+    own_s = c.prefill_s
+    terms = {"queue": c.load.prefill_backlog_s, "prefill": own_s * (1 - _SESSION_HINT_FRAC * c.home)}
+    if c.engine.role != "prefill":
+        terms["held_streams"] = c.load.streams * own_s
+    if c.residents:
+        between_turns = max(c.residents - c.load.streams - c.home, 0.0)
+        terms["held_turns"] = between_turns * own_s * own_s / (own_s + demand.turn_gap_s)
+        terms["evictions"] = _evictions_s(c)
+    return terms
 
 
-def decode_terms(demand: Demand, c: Candidate, now: float) -> Terms:
+def decode_terms(demand: Demand, c: Candidate) -> Terms:
     load, speed, output_tokens = c.load, c.engine.speed, demand.expected_output_tokens
     step_s = speed.step_s(load.streams + 1, load.ongoing_tokens + demand.prompt_tokens)
     slowdown_s = step_s - speed.step_s(load.streams, load.ongoing_tokens)
-    _, busy_frac = c.engine.ledger.prefill_pace.at(now)
     decode_s = output_tokens * step_s
     return {
-        "decode": decode_s / (1 - min(busy_frac, _BUSIEST_FRAC)),
+        "decode": decode_s / (1 - min(c.engine.ledger.prefill_pace.busy_frac(load.at), _BUSIEST_FRAC)),
         "slowed_streams": output_tokens * slowdown_s * load.streams,
-        "kv_pressure": decode_s * _barrier(projected_kv_frac(demand, c)),
+        "kv_pressure": decode_s * _kv_pressure(demand, c),
     }
 
 
 def handoff_terms(demand: Demand, c: Candidate, ready_in_s: float) -> Terms:
-    """An engine takes a hand-off in only once the prefills ahead of it are through."""
-    return {
+    """An engine takes a hand-off in only once the prefills and hand-offs ahead of it are through."""
+    terms = {
         "transfer": c.engine.speed.handoff_s(c.uncached_tokens + c.cold_tokens),
-        "stall": max(c.load.prefill_backlog_s - ready_in_s, 0.0),
+        "stall": max(c.load.prefill_backlog_s - ready_in_s, c.load.handoff_late_s),
     }
+    if c.residents:
+        terms["evictions"] = _evictions_s(c)
+    return terms
 
 
-def projected_kv_frac(demand: Demand, c: Candidate) -> float:
-    capacity_tokens = c.engine.capacity_tokens
-    if c.load.kv_used_frac is None or not capacity_tokens:
-        return c.load.kv_used_frac or 0.0
-    return c.load.kv_used_frac + (demand.prompt_tokens + demand.expected_output_tokens) / capacity_tokens
+def _evictions_s(c: Candidate) -> float:
+    """New tokens push as many out. As residents fill the cache, those are ever more likely to be wanted again."""
+    return c.prefill_s * min(c.resident_frac, 1.2) ** 6
 
 
-def _barrier(kv_frac: float) -> float:
-    """Negligible below a half, 1 at 0.72, and steep but finite past the wall, so that the least bad is still found."""
-    return float(kv_frac**4) / max(1 - kv_frac, 0.05)
+def _kv_pressure(demand: Demand, c: Candidate) -> float:
+    """In lifetimes of a stream: the wait for enough streams to end, and the risk that those left outgrow the pool."""
+    used, need, growth = c.load.kv_used_frac or 0.0, 0.0, _UNKNOWN_GROWTH_FRAC
+    if capacity_tokens := c.engine.capacity_tokens:
+        need = demand.prompt_tokens / capacity_tokens
+        growth = (c.load.streams + 1) * max(demand.expected_output_tokens, 1) / capacity_tokens
+    if (spare := 1 - used - need) >= 0:
+        return _PREEMPTION_LIFETIMES * growth**2 / (growth**2 + spare**2)
+    return _PREEMPTION_LIFETIMES / 2 + max(used - 1, 0.0) + log(max(min(used, 1.0) / max(1 - need, 0.05), 1.0))

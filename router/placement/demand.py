@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal
 
 from xxhash import xxh3_64_intdigest
 
@@ -27,6 +28,16 @@ class Prefix:
 
 
 @dataclass(slots=True)
+class Wait:
+    """A request's time in the router's queue, which is served in order of `due_at`."""
+
+    due_at: float  # until then, others may pass it
+    cause: Literal["room", "turn"] = "room"
+    retry_at: float = 0.0
+    prefills_ended: int = 0  # the router's count of them when it was last put off
+
+
+@dataclass(slots=True)
 class Demand:
     prompt_tokens: int  # estimated, unless the prompt is token ids
     prefix: Prefix
@@ -38,7 +49,18 @@ class Demand:
     text_bytes: int = 0  # what the estimate was made from; 0 if the prompt's true size can teach nothing
     token_ids: Sequence[int] | None = None  # for an exact index
     expected_output_tokens: float = 256.0  # set by the placer, from the answers so far
+    turn_gap_s: float = 0.0  # likewise: from the start of one turn of a conversation to the next
     peer_session_key: int = 0
+    wait: Wait | None = None
+
+    def waiting(self, due_at: float) -> Wait:
+        """Its place in the queue, which it keeps once it has one."""
+        self.wait = self.wait or Wait(due_at)
+        return self.wait
+
+    def bars_others(self, now: float) -> bool:
+        """Whether, having just been put off, it keeps the room that comes free from those behind it."""
+        return self.wait is None or (self.wait.cause == "room" and now >= self.wait.due_at)
 
     @property
     def session_key(self) -> int:

@@ -17,7 +17,6 @@ class Rules:
     big_prefill_tokens: int = 16_000
     kv_wall_frac: float = 0.90
     max_local_prefill_tokens: int = 4096  # on an engine that is dedicated to decoding
-    engines_serve_alone: bool = True  # False for connectors whose workers refuse a request with no hand-off
     prefix_reuse: Mapping[str, str] = field(default_factory=dict)  # model or "*": block, prompt_end or interval:N
     seed: int | None = None  # for repeatable runs
 
@@ -34,6 +33,9 @@ class Candidate:
     cold_tokens: int = 0  # those of the cached tokens that are in host memory, on disk or in a shared store
     reload_s: float = 0.0
     home: bool = False  # the session's last request ran here
+    prefill_s: float = 0.0  # of the uncached tokens, with the reload
+    residents: float = 0.0  # conversations that are expected back for their cache
+    resident_frac: float = 0.0  # their share of the cache
 
     def explain(self, leg: Leg, terms: Mapping[str, float]) -> None:
         """Notes what the policy made of this engine for that leg, for the decision log."""
@@ -51,6 +53,7 @@ class Offer:
     prefill: Sequence[Candidate]  # can prefill for any other engine in `decode`
     decode: Sequence[Candidate]
     local: Sequence[Candidate]  # can serve the request alone
+    without_room: Sequence[Candidate] = ()  # left out of `decode` and `local`
 
 
 @dataclass(slots=True)
@@ -65,6 +68,7 @@ class Policy(ABC):
     """Implement `pick`. Override `plan` too, to choose both engines at once."""
 
     shortlisted = False  # True if, of a large pool, it needs to see only those with a cached prefix and a few others
+    patience = 0.0  # a request may be passed by shorter ones for this many times its own prefill time
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules

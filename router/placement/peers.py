@@ -53,9 +53,12 @@ Note = Booked | Cached | Started | Ended
 
 
 class Peers:
-    def __init__(self, fleet: Fleet, remember: Callable[[Engine, Demand, float], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, remember: Callable[[Engine, Demand, float], None], on_end: Callable[[], None]
+    ) -> None:
         self._fleet = fleet
         self._remember = remember
+        self._on_end = on_end
         self._open: OrderedDict[str, tuple[Engine, Booking]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -74,6 +77,7 @@ class Peers:
         elif note.id in self._open:
             engine, booking = self._open[note.id]
             engine.ledger.first_token(booking, now)
+            self._on_end()
 
     def expire(self, now: float) -> None:
         while self._open:
@@ -97,6 +101,7 @@ class Peers:
     def _release(self, booking_id: str, now: float) -> None:
         if found := self._open.pop(booking_id, None):
             found[0].ledger.release(found[1], now)
+            self._on_end()
 
 
 def _is_chain(note: Cached) -> bool:

@@ -3,28 +3,26 @@
 place -> sent -> [prefilled -> sent] -> first_token -> finish
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from router.fleet.booking import Booking, Leg
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
 from router.placement.demand import Demand, Usage
+from router.placement.holds import Holds
 from router.placement.learning import Assignment as Assignment
 from router.placement.learning import Learner
 from router.placement.offer import Candidate, Offer, Plan, Policy, Rules
+from router.placement.offers import NoEngineError as NoEngineError
+from router.placement.offers import Offers
 from router.placement.peers import Booked, Cached, Ended, Note, Peers, Started
-from router.placement.pools import Pools, can_split, usable
+from router.placement.pools import Pools
 from router.placement.prefix_index import ExactIndex, PrefixIndex
-from router.placement.room import fallbacks, is_short, keep_those_with_room
 from router.placement.survey import Survey
 from router.placement.tiers import Hit
 
 _MAX_MODELS = 1024
-
-
-class NoEngineError(Exception):
-    """No engine that is alive can serve the request."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,15 +42,24 @@ class Placer:
         self.rules = rules
         self.index = PrefixIndex() if index is None else index
         self.index.prefix_reuse = rules.prefix_reuse
-        self.exact: ExactIndex | None = None
         self.before_booking: Callable[[Offer, Plan], None] | None = None
         self.on_note: Callable[[Note], None] | None = None  # for other routers, which pass it to `peers.apply`
         self._survey = Survey(fleet, rules, self.index)
-        self.peers = Peers(fleet, self._survey.remember)
+        self._holds = Holds()
+        self.peers = Peers(fleet, self._survey.remember, self._holds.prefill_ended)
         self._learner = Learner(self.index)
+        self._offers = Offers(self._survey, rules, shortlisted=policy.shortlisted)
         self._pools: dict[str | None, Pools] = {}
         self._pools_version = -1
-        fleet.on_cache_lost.append(lambda engine: self.index.forget(engine))
+        fleet.on_cache_lost.append(self._survey.forget)
+
+    @property
+    def exact(self) -> ExactIndex | None:
+        return self._survey.exact
+
+    @exact.setter
+    def exact(self, index: ExactIndex | None) -> None:
+        self._survey.exact = index
 
     def pools(self, model: str | None) -> Pools:
         if self._pools_version != self.fleet.version or len(self._pools) > _MAX_MODELS:
@@ -60,7 +67,7 @@ class Placer:
             for engine in self.fleet:
                 self._learner.enrol(engine)
         if model not in self._pools:
-            self._pools[model] = Pools.of([engine for engine in self.fleet if engine.serves(model)], self.rules)
+            self._pools[model] = Pools.of([e for e in self.fleet if e.serves(model)], self.rules, model)
         return self._pools[model]
 
     def place(
@@ -71,26 +78,39 @@ class Placer:
         avoid: Collection[Engine] = (),
         fallback: bool = False,
         only: Engine | None = None,
+        may_hold: bool = False,
     ) -> Placement | None:
         """None if no engine has room yet. Raises NoEngineError.
 
         `fallback` asks for a plan with no hand-off, after one failed. `only` is for a request whose state is there.
+        `may_hold` also allows None for a request that should wait its turn: the caller tries it again, in order of
+        `due_at`, whenever a prefill ends and on every tick.
         """
+        pools = self.pools(demand.model) if only is None else Pools((), (), [only], [only])
+        if may_hold and self._holds.still_holds(pools, demand, now):
+            return None
         self.peers.expire(now)
         demand.expected_output_tokens = self._learner.expected_output_tokens(demand)
-        pools = self.pools(demand.model) if only is None else Pools((), (), [only], [only])
-        offer = None if fallback else self._short_offer(pools, demand, now, avoid)
+        offer, fallback = self._offers.first(pools, demand, now, avoid, fallback)
         if offer is None:
-            offer, fallback = self._full_offer(pools, demand, now, avoid, fallback)
-            if not keep_those_with_room(offer):
-                return None
+            if demand.wait is not None:
+                demand.wait.cause = "room"
+            return None
         plan = self.policy.plan(offer)
+        if may_hold and self._holds.holds(pools, offer, plan, self.policy.patience):
+            return None
         if self.before_booking is not None:
             self.before_booking(offer, plan)
         if plan.prefill is plan.decode:
             return Placement(offer, plan, None, self._book(demand, plan.decode, "local", now), fallback)
         first = self._book(demand, plan.prefill, "prefill", now)
         return Placement(offer, plan, first, self._book(demand, plan.decode, "decode", now), fallback)
+
+    def due_at(self, demand: Demand, now: float) -> float:
+        """Its place in the queue: the shorter its prefill, the sooner."""
+        if demand.wait is None and self.policy.patience:
+            now += self.policy.patience * self._survey.shortest_prefill_s(self.pools(demand.model), demand)
+        return demand.waiting(now).due_at
 
     def sent(self, assignment: Assignment, now: float) -> None:
         assignment.booking.sent_at = now
@@ -105,16 +125,14 @@ class Placer:
         self._release(source, now)
         if planned.booking.sent_at is not None:
             return
-        for pools in self._widening(self.pools(demand.model), demand, planned.engine):
-            engines = usable([e for e in pools.decode if e is not source.engine], avoid, now)
-            if not engines or (engines == [planned.engine] and pools is self.pools(demand.model)):
-                continue
-            self._release(planned, now)
-            offer = self._survey.offer(demand, now, self.exact, (), engines, ())
-            if pools is self.pools(demand.model) or _has_clear(offer.decode, avoid):
-                self._retarget(placement, offer)
-                return
-        if planned.booking.ended_at is not None and planned.seen is not None:
+        pools = self.pools(demand.model)
+        if len(pools.decode) == 1 and pools.decode[0] is planned.engine:
+            return
+        self._release(planned, now)
+        offer = self._offers.second(pools, demand, now, avoid, source.engine, planned.engine)
+        if offer is not None:
+            self._retarget(placement, offer)
+        elif planned.seen is not None:
             placement.decode = self._book(demand, planned.seen, "decode", now)
 
     def first_token(self, placement: Placement, now: float) -> None:
@@ -126,6 +144,8 @@ class Placer:
             elif placement.prefill.booking.ended_at is not None:
                 self._learner.handed_off(leg, now - max(booking.sent_at, placement.prefill.booking.ended_at))
         leg.engine.ledger.first_token(booking, now)
+        if booking.uncached_tokens:
+            self._holds.prefill_ended()
         leg.prefilled_before_s = leg.engine.ledger.prefilled_s - _backlog_s(leg.engine)
         if self.on_note is not None:
             self.on_note(Started(booking.id))
@@ -151,43 +171,6 @@ class Placer:
         prefill, decode, local = ([live[c] for c in each] for each in (offer.prefill, offer.decode, offer.local))
         return replace(offer, prefill=prefill, decode=decode, local=local)
 
-    def _widening(self, pools: Pools, demand: Demand, *also: Engine) -> Sequence[Pools]:
-        short = self._survey.shortlist(pools, demand, also) if self.policy.shortlisted else pools
-        return (pools,) if short is pools else (short, pools)
-
-    def _short_offer(self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine]) -> Offer | None:
-        """An offer from a large pool's shortlist, unless a look at the whole pool might find a sounder plan."""
-        short = self._widening(pools, demand)[0]
-        if short is pools:
-            return None
-        try:
-            offer, fallback = self._full_offer(short, demand, now, avoid, False)
-        except NoEngineError:
-            return None
-        if fallback or not keep_those_with_room(offer) or not _has_clear(offer.decode or offer.local, avoid):
-            return None
-        return offer if all(_is_welcome(c.engine, avoid) for c in offer.prefill) else None
-
-    def _full_offer(
-        self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], fallback: bool
-    ) -> tuple[Offer, bool]:
-        prefill, decode = usable(pools.prefill, avoid, now), usable(pools.decode, avoid, now)
-        if demand.splittable and not fallback and can_split(prefill, decode):
-            offer = self._survey.offer(demand, now, self.exact, prefill, decode, usable(pools.local, avoid, now))
-            offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self.rules)]
-            return offer, False
-        offer = self._survey.offer(demand, now, self.exact, (), (), usable(pools.alone, avoid, now))
-        if not offer.local:
-            raise NoEngineError("no engine that can serve this request is up")
-        if demand.splittable and (pools.prefill or pools.decode):
-            if not prefill and demand.prompt_tokens >= self.rules.big_prefill_tokens:
-                offer.local = [c for c in offer.local if c.engine.role != "decode"]
-            if not offer.local:
-                raise NoEngineError("no prefill engine is up, and the prompt is too long to prefill on a decode engine")
-            offer.local = fallbacks(offer, self.rules)
-            fallback = fallback or any(c.engine.role == "decode" for c in offer.local)
-        return offer, fallback
-
     def _retarget(self, placement: Placement, offer: Offer) -> None:
         demand = offer.demand
         chosen = next((c for c in offer.decode if c.engine is placement.decode.engine), None)
@@ -199,7 +182,7 @@ class Placer:
     def _book(self, demand: Demand, target: Candidate, leg: Leg, now: float) -> Assignment:
         engine = target.engine
         uncached = 0 if leg == "decode" else target.uncached_tokens
-        prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached) + (target.reload_s if uncached else 0.0)
+        prefill_s = target.prefill_s if uncached else engine.speed.prefill_s(demand.prompt_tokens, 0)
         booking_id = self.fleet.ids.new(engine.serial)
         booking = Booking(
             booking_id, leg, demand.prompt_tokens, uncached, prefill_s, now, demand.streamed or leg == "prefill"
@@ -214,6 +197,8 @@ class Placer:
     def _release(self, assignment: Assignment, now: float) -> None:
         if self.on_note is not None and assignment.booking.ended_at is None:
             self.on_note(Ended(assignment.booking.id))
+        if assignment.booking.uncached_tokens and assignment.booking.ended_at is None:
+            self._holds.prefill_ended()
         assignment.engine.ledger.release(assignment.booking, now)
 
     def _remember(self, engine: Engine, demand: Demand, now: float) -> None:
@@ -225,11 +210,3 @@ class Placer:
 
 def _backlog_s(engine: Engine) -> float:
     return sum([b.prefill_s for b in engine.ledger.awaiting_token.values() if b.uncached_tokens])
-
-
-def _is_welcome(engine: Engine, avoid: Collection[Engine]) -> bool:
-    return engine.health.status == "up" and engine not in avoid
-
-
-def _has_clear(candidates: Sequence[Candidate], avoid: Collection[Engine]) -> bool:
-    return any(not (c.stalled or c.full) and _is_welcome(c.engine, avoid) for c in candidates)

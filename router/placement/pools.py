@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from router.fleet.engine import Engine
 from router.placement.offer import Rules
 
+LARGE_POOL = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Pools:
@@ -17,23 +19,25 @@ class Pools:
     alone: Sequence[Engine]  # may serve a request alone when there is no other way
     members: Collection[Engine] = ()
     by_role: Mapping[str, Sequence[Engine]] = field(default_factory=dict)
+    several_families: bool = False  # KV can't pass between every two of them
 
     @classmethod
-    def of(cls, engines: Sequence[Engine], rules: Rules) -> "Pools":
+    def of(cls, engines: Sequence[Engine], rules: Rules, model: str | None) -> "Pools":
         by_role: dict[str, list[Engine]] = {}
         for engine in engines:
             by_role.setdefault(engine.role, []).append(engine)
-        alone = [e for e in engines if e.role != "prefill" and (rules.engines_serve_alone or e.role == "replica")]
+        alone = [e for e in engines if e.role == "replica" or (e.role != "prefill" and "local" in e.legs)]
         if rules.disaggregate == "never":
             return cls((), (), alone, alone, set(engines), by_role)
         by_choice = {"auto": ("replica", "mixed", "decode"), "always": ("replica",), None: ("replica", "mixed")}
         return cls(
-            prefill=[e for e in engines if e.role in ("prefill", "mixed")],
-            decode=[e for e in engines if e.role in ("decode", "mixed")],
+            prefill=[e for e in engines if e.role in ("prefill", "mixed") and "prefill" in e.legs],
+            decode=[e for e in engines if e.role in ("decode", "mixed") and "decode" in e.legs],
             local=[e for e in alone if e.role in by_choice[rules.disaggregate]],
             alone=alone,
             members=set(engines),
             by_role=by_role,
+            several_families=len({e.family(model) for e in engines}) > 1,
         )
 
 
@@ -45,6 +49,18 @@ def usable(engines: Sequence[Engine], avoid: Collection[Engine], now: float) -> 
     alive = [e for e in engines if not e.draining and e.health.status != "down"]
     untried = [e for e in alive if e not in avoid]
     return [e for e in untried if e.health.status == "up"] or untried or alive
+
+
+def one_family(
+    prefill: Sequence[Engine], decode: Sequence[Engine], model: str | None
+) -> tuple[list[Engine], list[Engine]]:
+    """Of the groups within which KV can pass, the one with the fewest requests for each decode engine."""
+    groups: dict[object, tuple[list[Engine], list[Engine]]] = {}
+    for side, engines in enumerate((prefill, decode)):
+        for engine in engines:
+            groups.setdefault(engine.family(model), ([], []))[side].append(engine)
+    whole = [group for group in groups.values() if can_split(*group)]
+    return min(whole, key=lambda g: sum(len(e.ledger.open) for e in g[1]) / len(g[1]), default=(list(prefill), []))
 
 
 def can_split(prefill: Sequence[Engine], decode: Sequence[Engine]) -> bool:

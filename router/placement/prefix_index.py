@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from router.fleet.engine import Engine
 from router.placement.demand import Demand
 from router.placement.prompt_lru import PromptLru, Run
-from router.placement.tiers import GPU, SHARED, Depths, tier_tokens
+from router.placement.tiers import GPU, SHARED, Depths, described, tier_tokens
 
 _UNKNOWN_CAPACITY_TOKENS = 500_000
 _SURPRISE_TOKENS = 512  # and a quarter of the prompt: less may be an error in the prompt's estimated size
@@ -37,7 +37,7 @@ class PrefixIndex:
             return found
         set_rule = self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*")
         for engine in engines:
-            state = engine.report.state if engine.report else None
+            state = described(engine)
             rule = set_rule or (state.prefix_reuse if state else None)
             caches = self._caches.get(engine, {})
             if state and state.tiers and any(tier.name == SHARED for tier in state.tiers):
@@ -63,6 +63,14 @@ class PrefixIndex:
 
     def capacity_tokens(self, engine: Engine) -> float:
         return (engine.capacity_tokens or _UNKNOWN_CAPACITY_TOKENS) * self._size_factors.get(engine, 1.0)
+
+    def deepest_tokens(self, engine: Engine) -> float:
+        """What it can keep without having to compute any of it again."""
+        return (
+            max(self.capacity_tokens(engine), *tier_tokens(engine).values(), 1)
+            if self._tiers
+            else self.capacity_tokens(engine)
+        )
 
     def correct(self, engine: Engine, prompt_tokens: int, expected_tokens: float, cached_tokens: int) -> None:
         """A miss where a hit was expected means that the cache keeps less than was thought, and the reverse."""
@@ -111,6 +119,8 @@ def _reusable(path: list[tuple[Run[float], int]], demand: Demand, rule: str | No
         depth += shared
         if run.whole and shared == len(run.keys):
             prompt_end = min(ends[depth - 1] + run.end - run.ends[-1], demand.prompt_tokens)
+    if rule == "none":
+        return 0
     if rule == "prompt_end":
         return prompt_end
     tokens = max(ends[depth - 1], prompt_end)

@@ -4,13 +4,18 @@ from router.placement.demand import Demand
 from router.placement.offer import Candidate, Offer, Rules
 from router.placement.pools import can_split
 
+_FULL_FRAC = 1.0
+
 
 def keep_those_with_room(offer: Offer) -> bool:
     """False if the request has to wait."""
-    offer.decode = [c for c in offer.decode if _has_room(offer.demand, c)]
+    offer.without_room = [c for c in dict.fromkeys((*offer.decode, *offer.local)) if not _has_room(c)]
+    if not offer.without_room:
+        return bool(offer.decode or offer.local)
+    offer.decode = [c for c in offer.decode if c not in offer.without_room]
     if not can_split([c.engine for c in offer.prefill], [c.engine for c in offer.decode]):
         offer.prefill = offer.decode = ()
-    offer.local = [c for c in offer.local if _has_room(offer.demand, c)]
+    offer.local = [c for c in offer.local if c not in offer.without_room]
     return bool(offer.decode or offer.local)
 
 
@@ -29,9 +34,9 @@ def fallbacks(offer: Offer, rules: Rules) -> list[Candidate]:
     ]
 
 
-def _has_room(demand: Demand, c: Candidate) -> bool:
+def _has_room(c: Candidate) -> bool:
     """Only a report can say no: the ledger counts a shared prefix once for every request."""
     capacity_tokens = c.engine.capacity_tokens
     if c.load.source == "ledger" or c.load.kv_used_frac is None or not capacity_tokens or not c.load.requests:
         return True
-    return c.load.kv_used_frac + min(c.uncached_tokens, capacity_tokens / 2) / capacity_tokens <= 1.0
+    return c.load.kv_used_frac + min(c.uncached_tokens / capacity_tokens, 0.5) <= _FULL_FRAC

@@ -9,46 +9,69 @@ from router.fleet.fleet import Fleet
 from router.fleet.load import Load
 from router.placement.demand import Demand
 from router.placement.offer import Candidate, Offer, Rules
-from router.placement.pools import Pools
+from router.placement.pools import LARGE_POOL, Pools
 from router.placement.prefix_index import ExactIndex, PrefixIndex
+from router.placement.residents import Residents
 from router.placement.tiers import MISS, Hit, priced
 
-LARGE_POOL = 16
+_HOSTS = ("mixed", "replica")  # the roles that both prefill and decode for a conversation
 _DRAWN = 8
 _MAX_SESSIONS = 30_000
 
 
 class Survey:
     def __init__(self, fleet: Fleet, rules: Rules, index: PrefixIndex) -> None:
+        self.exact: ExactIndex | None = None
         self._fleet = fleet
         self._rules = rules
         self._index = index
+        self._residents = Residents()
         self._random = Random(rules.seed)
         self._homes: OrderedDict[int, tuple[Engine, ...]] = OrderedDict()  # by session: its last engine of each role
 
-    def offer(self, demand: Demand, now: float, exact: ExactIndex | None, *pools: Sequence[Engine]) -> Offer:
+    def offer(self, demand: Demand, now: float, *pools: Sequence[Engine]) -> Offer:
         engines = list(dict.fromkeys([engine for pool in pools for engine in pool]))
-        depths = self._index.match(demand, engines)
-        if exact is not None:
-            depths.update(exact.match(demand, engines))
-        homes = self._homes.get(demand.session_key, ())
-        found = {
-            e: self.candidate(e, e.load(now), demand, priced(e, depths[e]) if e in depths else MISS, e in homes)
-            for e in engines
-        }
+        hits, homes = self.hits(demand, engines), self._homes.get(demand.session_key, ())
+        demand.turn_gap_s = self._residents.gap_s
+        found = {e: self.candidate(e, e.load(now), demand, hits.get(e, MISS), e in homes) for e in engines}
         return Offer(demand, now, *[[found[engine] for engine in pool] for pool in pools])
+
+    def hits(self, demand: Demand, engines: Sequence[Engine]) -> dict[Engine, Hit]:
+        depths = self._index.match(demand, engines)
+        if self.exact is not None:
+            depths.update(self.exact.match(demand, engines))
+        return {engine: priced(engine, each) for engine, each in depths.items()}
 
     def candidate(self, engine: Engine, load: Load, demand: Demand, hit: Hit, home: bool) -> Candidate:
         stalled = load.max_prefill_remaining >= self._rules.big_prefill_tokens
         full = (load.kv_used_frac or 0.0) >= self._rules.kv_wall_frac
         cached, uncached = min(hit.tokens, demand.prompt_tokens), max(demand.prompt_tokens - hit.tokens, 1)
-        return Candidate(engine, load, cached, uncached, stalled, full, None, hit.cold_tokens, hit.reload_s, home)
+        prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached) + hit.reload_s
+        c = Candidate(
+            engine, load, cached, uncached, stalled, full, None, hit.cold_tokens, hit.reload_s, home, prefill_s
+        )
+        if engine.role in _HOSTS:
+            c.residents, tokens = self._residents.on(engine, load.at)
+            c.resident_frac = (tokens + uncached) / self._index.deepest_tokens(engine)
+        return c
+
+    def shortest_prefill_s(self, pools: Pools, demand: Demand) -> float:
+        pools = self.shortlist(pools, demand)
+        engines, tokens = pools.prefill or pools.alone, demand.prompt_tokens
+        cached_tokens = max([hit.tokens for hit in self.hits(demand, engines).values()], default=0)
+        return engines[0].speed.prefill_s(tokens, max(tokens - cached_tokens, 1)) if engines else 0.0
+
+    def forget(self, engine: Engine) -> None:
+        self._index.forget(engine)
+        self._residents.forget(engine)
 
     def remember(self, engine: Engine, demand: Demand, now: float) -> None:
         """The engine has this prompt, or will have by the time it takes another."""
         if engine not in self._fleet:
             return
         self._index.insert(engine, demand, now)
+        if engine.role in _HOSTS:
+            self._residents.visit(engine, demand, now)
         if len(self._fleet) > LARGE_POOL:
             self._index.note_holder(engine, demand)
         if key := demand.session_key:
@@ -66,4 +89,4 @@ class Survey:
                 chosen += engines
             else:
                 chosen += self._index.holders(role, demand) + self._random.sample(engines, _DRAWN)
-        return Pools.of([e for e in dict.fromkeys(chosen) if e in pools.members], self._rules)
+        return Pools.of([e for e in dict.fromkeys(chosen) if e in pools.members], self._rules, demand.model)

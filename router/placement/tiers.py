@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from engine_state.record import EngineState
 from router.fleet.engine import Engine
 
 GPU, SHARED = "gpu", "shared"
@@ -15,7 +16,7 @@ _UNKNOWN_BYTES_PER_TOKEN = 131_072
 _UNKNOWN_TIER_TOKENS = 2_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Hit:
     tokens: int = 0
     cold_tokens: int = 0  # those of them that have to be reloaded first
@@ -25,14 +26,22 @@ class Hit:
 MISS = Hit()
 
 
+def described(engine: Engine) -> EngineState | None:
+    """Its last record from any source, however old: what it says of its caches doesn't change."""
+    report = engine.report or engine.scraped
+    return report.state if report else None
+
+
 def tier_tokens(engine: Engine) -> dict[str, float]:
     """The capacity of each cold tier that the engine reports."""
-    tiers = engine.report.state.tiers if engine.report else None
+    state = described(engine)
+    if state is None or not state.tiers:
+        return {}
     return {
         tier.name: _UNKNOWN_TIER_TOKENS
         if tier.capacity_bytes is None
         else tier.capacity_bytes / _bytes_per_token(engine, tier.name)
-        for tier in tiers or ()
+        for tier in state.tiers
         if tier.name in _BYTES_PER_S
     }
 
@@ -40,6 +49,8 @@ def tier_tokens(engine: Engine) -> dict[str, float]:
 def priced(engine: Engine, depths: Depths) -> Hit:
     """Each tier supplies what the faster ones lack."""
     tokens = hot_tokens = depths.get(GPU, 0)
+    if len(depths) == (GPU in depths):
+        return Hit(tokens)
     reload_s = 0.0
     for tier, bytes_per_s in _BYTES_PER_S.items():
         if tier in depths and depths[tier] > tokens:
@@ -50,8 +61,7 @@ def priced(engine: Engine, depths: Depths) -> Hit:
 
 def _bytes_per_token(engine: Engine, name: str) -> float:
     """Cold pages may be stored at another size than the GPU's."""
-    if engine.report is None:
+    if (state := described(engine)) is None:
         return _UNKNOWN_BYTES_PER_TOKEN
-    state = engine.report.state
     stored = next((tier.bytes_per_token for tier in state.tiers or () if tier.name == name), None)
     return stored or state.kv_bytes_per_token or _UNKNOWN_BYTES_PER_TOKEN

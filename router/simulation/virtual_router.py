@@ -1,5 +1,6 @@
 """The router's own fleet, ledger and placement, driven in virtual time. Only the HTTP around them is left out."""
 
+from bisect import insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -57,7 +58,7 @@ class VirtualRouter:
         )
 
     def take(self, call: Call) -> None:
-        self._queue.append(call)
+        insort(self._queue, call, key=lambda each: self.placer.due_at(each.demand, each.arrived_at))
         self._wake()
 
     def tick(self) -> None:
@@ -66,11 +67,14 @@ class VirtualRouter:
 
     def _wake(self) -> None:
         now = self._clock.now()
-        while self._queue:
-            placement = self.placer.place(self._queue[0].demand, now)
-            if placement is None and now - self._queue[0].arrived_at < self._timeout_s:
-                return
-            call = self._queue.pop(0)
+        for call in list(self._queue):
+            in_time = now - call.arrived_at < self._timeout_s
+            placement = self.placer.place(call.demand, now, may_hold=in_time)
+            if placement is None and in_time:
+                if call.demand.bars_others(now):
+                    return
+                continue
+            self._queue.remove(call)
             if placement is None:
                 call.error = "no engine had room in time"
                 call.on_end(call)
@@ -94,6 +98,7 @@ class VirtualRouter:
         self.placer.prefilled(placement, self._clock.now(), Usage(request.prompt_tokens, request.cached_tokens, 1))
         source = self._engines[placement.prefill.engine.name].leases.source(request.id)
         self._send(call, placement.decode, partial(self._on_tokens, call, placement), source)
+        self._wake()
 
     def _on_tokens(self, call: Call, placement: Placement, request: Request, tokens: int) -> None:
         now = self._clock.now()
@@ -101,6 +106,7 @@ class VirtualRouter:
         if call.first_token_at is None:
             call.first_token_at = now
             self.placer.first_token(placement, now)
+            self._wake()
         if request.finished:
             if placement.prefill is None:
                 call.cached_tokens = request.cached_tokens

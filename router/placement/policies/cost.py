@@ -14,26 +14,30 @@ T = TypeVar("T")
 REASONS = ("avoided_stall", "avoided_kv_wall", "cache", "session", "load", "tie")
 
 _TIE_FRAC = 0.002
-_CLEAR_GAIN_FRAC = 0.05  # of the cost, before a request is moved
+_CLEAR_GAIN_FRAC = 0.05  # of the cost, before the decode target is changed
+_MOVE_GAIN_FRAC = (
+    0.3  # before a request that could stay on one engine is handed over, which leaves two copies of its KV
+)
 
 
 class Cost(Policy):
     shortlisted = True
+    patience = 20.0
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self._random = Random(rules.seed)
 
     def plan(self, offer: Offer) -> Plan:
-        demand, now = offer.demand, offer.now
-        prefills = {c: prefill_terms(demand, c, now) for c in dict.fromkeys((*offer.prefill, *offer.local))}
-        decodes = {c: decode_terms(demand, c, now) for c in dict.fromkeys((*offer.decode, *offer.local))}
+        demand = offer.demand
+        prefills = {c: prefill_terms(demand, c) for c in dict.fromkeys((*offer.prefill, *offer.local))}
+        decodes = {c: decode_terms(demand, c) for c in dict.fromkeys((*offer.decode, *offer.local))}
         costs = {(c, c): _priced(c, "local", prefills[c] | decodes[c]) for c in offer.local}
         sources = {c: _priced(c, "prefill", prefills[c]) for c in offer.prefill}
         targets = clear(offer.decode)
         if offer.local and targets and (targets[0].stalled or targets[0].full):
             targets = [] if any(not (c.stalled or c.full) for c in offer.local) else targets
-        margin = 1 + _CLEAR_GAIN_FRAC * bool(offer.local)
+        margin = 1 + _MOVE_GAIN_FRAC * bool(offer.local)
         # The best source may be the best target too, and then the second best has a chance.
         for source in self._cheapest(sources, 2 if any(c in sources for c in targets) else 1)[::-1]:
             ready_in_s = _first_token_s(prefills[source])
@@ -64,8 +68,8 @@ class Cost(Policy):
 def _leg_costs(demand: Demand, candidates: Sequence[Candidate], leg: Leg) -> dict[Candidate, float]:
     costs = {}
     for c in clear(candidates) if leg == "decode" else candidates:
-        terms = handoff_terms(demand, c, 0.0) if leg == "decode" else prefill_terms(demand, c, c.load.at)
-        costs[c] = _priced(c, leg, terms if leg == "prefill" else terms | decode_terms(demand, c, c.load.at))
+        terms = handoff_terms(demand, c, 0.0) if leg == "decode" else prefill_terms(demand, c)
+        costs[c] = _priced(c, leg, terms if leg == "prefill" else terms | decode_terms(demand, c))
     return costs
 
 

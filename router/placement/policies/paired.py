@@ -13,6 +13,7 @@ class Paired(Policy):
     def __init__(self, prefill: Policy, decode: Policy) -> None:
         super().__init__(prefill.rules)
         self.shortlisted = prefill.shortlisted and decode.shortlisted
+        self.patience = prefill.patience
         self._prefill, self._decode = prefill, decode
 
     def pick(self, demand: Demand, candidates: Sequence[Candidate], leg: Leg) -> Candidate:

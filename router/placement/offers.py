@@ -1,0 +1,92 @@
+"""Makes the offer for a request: which engines may take which of its legs now, and what is known of each."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from router.fleet.engine import Engine
+from router.placement.demand import Demand
+from router.placement.offer import Candidate, Offer, Rules
+from router.placement.pools import Pools, can_split, one_family, usable
+from router.placement.room import fallbacks, is_short, keep_those_with_room
+from router.placement.survey import Survey
+
+
+class NoEngineError(Exception):
+    """No engine that is alive can serve the request."""
+
+
+class Offers:
+    def __init__(self, survey: Survey, rules: Rules, *, shortlisted: bool) -> None:
+        self._survey = survey
+        self._rules = rules
+        self._shortlisted = shortlisted
+
+    def first(
+        self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], fallback: bool
+    ) -> tuple[Offer | None, bool]:
+        """None if no engine has room; and whether the offer is local only for want of a hand-off."""
+        if not fallback and (offer := self._from_shortlist(pools, demand, now, avoid)) is not None:
+            return offer, False
+        offer, fallback = self._from(pools, demand, now, avoid, fallback)
+        return offer if keep_those_with_room(offer) else None, fallback
+
+    def second(
+        self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], source: Engine, planned: Engine
+    ) -> Offer | None:
+        """The decode engines, once prefill has ended."""
+        for each in self._widening(pools, demand, planned):
+            engines = [e for e in each.decode if e is not source]
+            if pools.several_families:
+                engines = [e for e in engines if e.family(demand.model) == source.family(demand.model)]
+            if engines := usable(engines, avoid, now):
+                offer = self._survey.offer(demand, now, (), engines, ())
+                if each is pools or _has_clear(offer.decode, avoid):
+                    return offer
+        return None
+
+    def _widening(self, pools: Pools, demand: Demand, *also: Engine) -> Iterator[Pools]:
+        if self._shortlisted and (short := self._survey.shortlist(pools, demand, also)) is not pools:
+            yield short
+        yield pools
+
+    def _from_shortlist(self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine]) -> Offer | None:
+        """None if a look at the whole pool might find a sounder plan."""
+        short = self._survey.shortlist(pools, demand) if self._shortlisted else pools
+        if short is pools:
+            return None
+        try:
+            offer, fallback = self._from(short, demand, now, avoid, False)
+        except NoEngineError:
+            return None
+        if fallback or not keep_those_with_room(offer) or not _has_clear(offer.decode or offer.local, avoid):
+            return None
+        return offer if all(_is_welcome(c.engine, avoid) for c in offer.prefill) else None
+
+    def _from(
+        self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], fallback: bool
+    ) -> tuple[Offer, bool]:
+        prefill, decode = usable(pools.prefill, avoid, now), usable(pools.decode, avoid, now)
+        if pools.several_families:
+            prefill, decode = one_family(prefill, decode, demand.model)
+        if demand.splittable and not fallback and can_split(prefill, decode):
+            offer = self._survey.offer(demand, now, prefill, decode, usable(pools.local, avoid, now))
+            offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self._rules)]
+            return offer, False
+        offer = self._survey.offer(demand, now, (), (), usable(pools.alone, avoid, now))
+        if not offer.local:
+            raise NoEngineError("no engine that can serve this request is up")
+        if demand.splittable and (pools.prefill or pools.decode):
+            if not prefill and demand.prompt_tokens >= self._rules.big_prefill_tokens:
+                offer.local = [c for c in offer.local if c.engine.role != "decode"]
+            if not offer.local:
+                raise NoEngineError("no prefill engine is up, and the prompt is too long to prefill on a decode engine")
+            offer.local = fallbacks(offer, self._rules)
+            fallback = fallback or any(c.engine.role == "decode" for c in offer.local)
+        return offer, fallback
+
+
+def _is_welcome(engine: Engine, avoid: Collection[Engine]) -> bool:
+    return engine.health.status == "up" and engine not in avoid
+
+
+def _has_clear(candidates: Sequence[Candidate], avoid: Collection[Engine]) -> bool:
+    return any(not (c.stalled or c.full) and _is_welcome(c.engine, avoid) for c in candidates)

@@ -1,0 +1,82 @@
+"""The conversations that live on each engine. Between turns they are no load, but they will be back for their cache.
+
+A conversation is known by its session, or else by the last block of its latest prompt, which the next one contains.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from router.fleet.engine import Engine
+from router.placement.demand import Demand
+
+_MAX_CONVERSATIONS = 30_000
+_MEMORY_SAMPLES = 200
+_ABSENT_GAPS = 2  # a conversation that is away for longer is taken to be over
+
+
+@dataclass(slots=True)
+class _Visit:
+    engine: Engine
+    at: float
+    tokens: int
+
+
+@dataclass(slots=True)
+class _Household:
+    visits: OrderedDict[int, _Visit] = field(default_factory=OrderedDict)
+    tokens: int = 0
+
+    def leave(self, key: int) -> None:
+        if (visit := self.visits.pop(key, None)) is not None:
+            self.tokens -= visit.tokens
+
+
+class Residents:
+    def __init__(self) -> None:
+        self.gap_s = 0.0  # the mean time from one turn's start to the next's
+        self.return_frac = 0.0  # of requests, those that continue a conversation
+        self._turns = self._returns = 0
+        self._latest: OrderedDict[int, _Visit] = OrderedDict()
+        self._households: dict[Engine, _Household] = {}
+
+    def visit(self, engine: Engine, demand: Demand, now: float) -> None:
+        """A second visit with the same prompt is a hand-off: the conversation moves, but takes no turn."""
+        keys = demand.prefix.keys
+        if not (key := demand.session_key or (keys[-1] if keys else 0)):
+            return
+        old_key = demand.session_key or next((each for each in reversed(keys) if each in self._latest), key)
+        before = self._latest.pop(old_key, None)
+        if before is not None and before.engine in self._households:
+            self._households[before.engine].leave(old_key)
+        if before is None or before.tokens != demand.prompt_tokens:
+            self._learn(None if before is None else now - before.at)
+        household = self._households.get(engine) or self._households.setdefault(engine, _Household())
+        self._latest[key] = household.visits[key] = _Visit(engine, now, demand.prompt_tokens)
+        household.tokens += demand.prompt_tokens
+        if len(self._latest) > _MAX_CONVERSATIONS:
+            key, oldest = self._latest.popitem(last=False)
+            if oldest.engine in self._households:
+                self._households[oldest.engine].leave(key)
+
+    def on(self, engine: Engine, now: float) -> tuple[float, float]:
+        """How many conversations are expected back, and their tokens."""
+        household = self._households.get(engine)
+        if household is None:
+            return 0.0, 0.0
+        while household.visits:
+            key = next(iter(household.visits))
+            if now - household.visits[key].at <= _ABSENT_GAPS * self.gap_s:
+                break
+            household.leave(key)
+        return len(household.visits) * self.return_frac, household.tokens * self.return_frac
+
+    def forget(self, engine: Engine) -> None:
+        self._households.pop(engine, None)
+
+    def _learn(self, gap_s: float | None) -> None:
+        self._turns += 1
+        self.return_frac += ((gap_s is not None) - self.return_frac) / min(self._turns, _MEMORY_SAMPLES)
+        if gap_s is not None:
+            self._returns += 1
+            gap_s = min(gap_s, 4 * self.gap_s or gap_s)
+            self.gap_s += (gap_s - self.gap_s) / min(self._returns, _MEMORY_SAMPLES)
