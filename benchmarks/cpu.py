@@ -1,6 +1,6 @@
 """What pd-router, vllm-router, smg and nginx cost in front of engines that do no work. Run it on an idle machine.
 
-Side by side: memory, events, latency, requests. pd-router alone: streams, large, prompts, feed.
+Side by side: memory, events, latency, requests. pd-router alone: streams, large, prompts, feed, decisions.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import uvloop
 
 from benchmarks import cpu_sections as sections
 from benchmarks.cpu_client import Chats, flat_out
+from benchmarks.cpu_decisions import decisions
 from benchmarks.cpu_feed import feed
 from benchmarks.cpu_rig import OURS, ROUTERS, Rig, run_rig
 from benchmarks.cpu_sections import Section
@@ -26,7 +27,7 @@ from router.simulation.workloads.options import bounded
 # In this order on one process: memory comes before the requests that would fill a peer's prefix tree.
 SIDE_BY_SIDE = (sections.memory, sections.events, sections.latency, sections.requests)
 ALONE = (sections.streams, sections.large)
-SECTIONS = [section.__name__ for section in (*SIDE_BY_SIDE, *ALONE, sections.prompts, feed)]
+SECTIONS = [section.__name__ for section in (*SIDE_BY_SIDE, *ALONE, sections.prompts, feed, decisions)]
 WARM_UP_REQUESTS = 200
 
 
@@ -58,6 +59,8 @@ def _runs(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[tuple[str, f
             yield name, _run(name, chosen, args)
     if OURS in args.routers and "feed" in args.sections:
         yield OURS, feed(args.seconds, args.rounds)
+    if OURS in args.routers and "decisions" in args.sections:
+        yield OURS, decisions(args.rounds)
 
 
 def _run(name: str, chosen: Sequence[Section], args: argparse.Namespace) -> Iterator[tuple[str, float]]:

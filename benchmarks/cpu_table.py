@@ -24,6 +24,7 @@ LIMITS = {
     "ms worst event delay, beside 8 MB image": 20,
     "% more memory over the second half": 5,
     "% of a core for the feed, 256 engines": 15,
+    "µs for a decision, p99, 256 engines": 500,
 }
 
 
