@@ -27,6 +27,7 @@ class Health:
         self.was_up = False
         self._failed_probes = 0
         self._probed_at = self._next_probe_due = float("-inf")
+        self._silent_since: float | None = None  # set while the last probe is one that came back late
         self._failed_requests = 0
         self._penalty_s = _FIRST_PENALTY_S
         self._penalty_until = float("-inf")
@@ -42,11 +43,17 @@ class Health:
         return self.status == "up" and (now >= self._recovering_until or open_requests < self._window)
 
     def responsive_until(self, now: float) -> float:
-        """Now, if its probes have come back on time. Otherwise it, or the router, may have been frozen since."""
+        """Now, if its probes have come back on time. Otherwise it, or the router, may have been frozen since.
+
+        The probe that ends a silence doesn't count, since it can overtake replies that were ready long before.
+        """
+        if self._silent_since is not None:
+            return self._silent_since
         return now if now <= self._next_probe_due else self._probed_at
 
-    def expect_probe(self, sent_at: float, next_due: float) -> None:
+    def expect_probe(self, sent_at: float, next_due: float, now: float) -> None:
         """A probe that was sent at `sent_at` has been answered."""
+        self._silent_since = self._probed_at if now > self._next_probe_due else None
         self._probed_at, self._next_probe_due = sent_at, next_due
 
     def probe_passed(self, now: float) -> None:

@@ -79,7 +79,7 @@ class Prober:
             interval_s, sent_at = min(self.limits.interval_s, max(lease_s / 10, 0.05)), time.monotonic()
             was_gone |= health.gone
             if await self._is_alive(engine):
-                health.expect_probe(sent_at, sent_at + interval_s + lease_s / 15)
+                health.expect_probe(sent_at, sent_at + interval_s + lease_s / 15, time.monotonic())
                 if was_gone:
                     self._fleet.cache_lost(engine)
                 if health.status != "up" or sent_at - listed_at > _MODELS_EVERY_S:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from router.simulation.server import expected_text
-from tests.support.engines import Delay
+from tests.support.engines import Delay, Hang, HoldReply
 from tests.support.router import completion, pair, pools, script_next_leg, text_of, until
 
 COMPLETIONS = "/v1/completions"
@@ -65,3 +65,22 @@ async def test_a_leg_that_waits_in_a_stepping_scheduler_keeps_its_lease(stream, 
             await asyncio.sleep(4)
         assert text_of(await asking) == expected_text(BODY)
         assert len(prefill.generations) == 1
+
+
+async def test_a_prefill_engine_that_wakes_and_answers_a_probe_first_is_not_trusted(stream):
+    async with pair({"lease_s": 2}, kv_lease_secs=2, health_check_timeout_secs=0.2) as (router, prefill, decode):
+        awake = asyncio.Event()
+
+        def wake(exchange, serve):
+            serve()
+            asyncio.get_running_loop().call_later(0.02, awake.set)
+
+        prefill.script(HoldReply(awake))
+        asking = asyncio.ensure_future(router.http.post(COMPLETIONS, json=BODY | {"stream": stream}))
+        await until(lambda: prefill.generations)
+        prefill.script(Hang(), path="/health", times=1000)
+        await until(lambda: prefill.counters.expired_leases)
+        prefill.clear_script()
+        prefill.script(wake, path="/health")
+        assert text_of(await asking) == expected_text(BODY)
+        assert decode.counters.wrong_reads == 0
