@@ -12,6 +12,7 @@ debian=(
   redis-server:redis-server
 )
 conda_forge=(
+  docker-compose:docker-compose
   etcd:etcd
   helm:kubernetes-helm
   kube-apiserver:kubernetes-server

@@ -34,8 +34,8 @@ class RecordSource:
             if (address := _address(tie.state.url)) is None:
                 continue
             known = tie.engine and self._members.at(tie.engine.spec.address.place)
-            if known and known.listing.source != "records":
-                self._heard.pop(address.place, None)  # a member already, perhaps under another address
+            if known and known.listing.source != "records" and known is not self._members.at(address.place):
+                self._heard.pop(address.place, None)  # a member already, under another address
             elif address.place in self._heard or len(self._heard) < MAX_ENGINES:
                 self._heard[address.place] = Listing(EngineSpec(address, _role(tie.state)), "records"), tie.heard_at
         self._heard = {p: heard for p, heard in self._heard.items() if now - heard[1] < _SILENT_S or self._is_up(p)}

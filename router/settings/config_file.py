@@ -65,7 +65,8 @@ def _decoded(data: bytes) -> str:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeError:
         text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text).replace("\t", "  ").replace("\xa0", " ").lstrip("\ufeff")
+    text = re.sub(r"\r\n?", "\n", text).replace("\t", "  ").replace("\xa0", " ").lstrip("\ufeff")
+    return re.sub(r"(?m)(^| )//", r"\1#", text)  # comments, as people write them in JSON
 
 
 def _value(node: yaml.Node, listed: bool, where: str) -> Value:

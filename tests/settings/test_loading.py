@@ -54,6 +54,7 @@ def refusal(load, *arguments, **options):
         CONFIG.replace("- p0=", "p0: "),
         f"---\n{CONFIG}host:\n---\n",
         json.dumps(EXPECTED, indent="\t"),
+        json.dumps(EXPECTED, indent=1).replace("{", "{\n// The fleet").replace('"off",', '"off", // for now'),
     ],
 )
 def test_a_config_file_reads_the_same_however_it_was_saved(from_file, content):

@@ -1,0 +1,9 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+rule_files:
+  - alerts.yaml
+scrape_configs:
+  - job_name: pd-router
+    static_configs:
+      - targets: ["router:30000"]
