@@ -109,7 +109,9 @@ async def test_the_api_server_accepts_the_chart_with_everything_on(cluster):
     settings = charts_settings(cluster, "full")
     assert (settings.max_payload_size, settings.engine_state_mode) == (512 << 20, "off")
     pod = cluster.call("GET", "/apis/apps/v1/namespaces/full/deployments/pd-router")["spec"]["template"]["spec"]
-    assert pod["terminationGracePeriodSeconds"] > settings.shutdown_delay_secs + settings.shutdown_grace_period_secs > 90
+    assert (
+        pod["terminationGracePeriodSeconds"] > settings.shutdown_delay_secs + settings.shutdown_grace_period_secs > 90
+    )
     ports = {port["name"]: port["containerPort"] for port in pod["containers"][0]["ports"]}
     assert ports == {"http": settings.port, "metrics": settings.prometheus_port}
     assert ports[pod["containers"][0]["readinessProbe"]["httpGet"]["port"]] == settings.health_check_port
