@@ -36,7 +36,7 @@ wait_for_engines() {
 }
 
 run_tests() {
-  REAL_NO_SKIPS=1 python -m pytest -q -rfEs --capture=tee-sys --durations=5 "$@" "${pytest_arguments[@]}"
+  REAL_NO_SKIPS=1 python -m pytest -q -rfEs --capture=tee-sys --disable-warnings --durations=5 "$@" "${pytest_arguments[@]}"
 }
 
 stop_all() {

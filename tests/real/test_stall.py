@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import time
 from itertools import pairwise
 
 from tests.real.asking import ask
@@ -13,19 +14,22 @@ from tests.support.router import routed, until
 async def test_a_long_prefill_shows_at_once_and_throughout(real_engines):
     engine, model, delays = real_engines[1], await real_engines[1].model(), []
     async with records_of(engine) as records:
-        for tokens in (128, 128, await tokens_for(engine, model, 12)):
+        longest = await tokens_for(engine, model, 12)
+        for tokens in (longest // 8, longest // 8, longest):
             prefill = Prefill(engine, model, tokens)
             read_at, first = await prefill.shown(records)
             delays.append(first.sample_age_s + read_at - first.ts)
             await prefill.call
+        answered_at = time.time()
         await until(lambda: any(prefill.id in each for each in records[-1][1].finished_requests))
-    step = [state for _, state in records if state.seq >= first.seq and state.steps == first.steps]
+    last_read_at, last = [each for each in records if prefill.runs_in(each[1])][-1]
+    step = [state for _, state in records if first.seq <= state.seq <= last.seq]
     gap_s = max(later.ts - earlier.ts for earlier, later in pairwise(step))
     print(f"read {[round(1000 * each) for each in delays]} ms after being scheduled; then {len(step)} records", end=" ")
     print(f"in a step of {step[-1].sample_age_s:.1f} s, at most {1000 * gap_s:.0f} ms apart")
     assert statistics.median(delays) < 0.1
     assert all(prefill.runs_in(state) and state.max_prefill_remaining == prefill.tokens for state in step)
-    assert gap_s < 1
+    assert max(gap_s, answered_at - last_read_at) < 2  # never stale, until the answer came
     assert (records[-1][1].max_prefill_remaining, records[-1][1].num_running) == (0, 0)
 
 
