@@ -28,7 +28,7 @@ def decisions(rounds: int) -> Iterator[tuple[str, float]]:
 def _time_decisions(count: int) -> Iterator[float]:
     """Every prompt opens with the same system prompt, and half of them have been seen before."""
     prefill, decode = ([f"{role}{index}={role}{index}:1" for index in range(count // 2)] for role in "pd")
-    service = Service(Settings(prefill=prefill, decode=decode))
+    service = Service(Settings.model_validate({"prefill": prefill, "decode": decode}))
     placer, usage = service.placer, Usage(BLOCKS * BLOCK_TOKENS, None, 100)
     ends = [BLOCK_TOKENS * (block + 1) for block in range(BLOCKS)]
     streams: deque[Placement] = deque()
