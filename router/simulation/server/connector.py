@@ -17,8 +17,13 @@ class Site:
     host: str
     side_port: int  # 0 for any; the port of the last start after a restart
     transfer_failure_s: float
+    instance: str  # new at each start
     rank: int
     ranks: list["Connector"]  # all of the server's, this one included
+
+    @property
+    def engine_id(self) -> str:
+        return f"{self.instance}_dp{self.rank}" if len(self.ranks) > 1 else self.instance
 
 
 class Connector:

@@ -5,7 +5,6 @@ A message there is one line of JSON on a connection of its own, and so is the re
 
 import asyncio
 import ipaddress
-import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
@@ -44,7 +43,6 @@ class NixlConnector(Connector):
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._engine_id = str(uuid.uuid4())
         self._tasks: set[asyncio.Task[None]] = set()
         self._contacted: set[str] = set()
         self._unsent_releases: deque[RemoteKv] = deque(maxlen=1024)
@@ -82,7 +80,7 @@ class NixlConnector(Connector):
             "do_remote_prefill": True,
             "do_remote_decode": False,
             "remote_block_ids": [list(range(1, request.blocks + 1))],
-            "remote_engine_id": self._engine_id,
+            "remote_engine_id": self.site.engine_id,
             "remote_request_id": request.id,
             "remote_host": self.site.host,
             "remote_port": self._port,
@@ -142,7 +140,7 @@ class NixlConnector(Connector):
 
     def _answer(self, message: Message) -> ReadResult:
         leases = self.site.engine.leases
-        if message.engine_id != self._engine_id or not self._server.is_serving():
+        if message.engine_id != self.site.engine_id or not self._server.is_serving():
             return ReadResult.FAILED
         if message.verb == "read":
             return leases.read(message.request_id, message.content)

@@ -138,7 +138,7 @@ class EngineServer:
         for rank, side_port in enumerate(self.side_ports):
             name = f"{self.engine_id}-dp{rank}" if options.data_parallel_size > 1 else self.engine_id
             engine = Engine(self.clock, config, name, boot_id=boot_id, shared_store=self._shared_store)
-            site = Site(engine, HOST, side_port, options.transfer_failure_s, rank, self.connectors)
+            site = Site(engine, HOST, side_port, options.transfer_failure_s, boot_id, rank, self.connectors)
             self.connectors.append(options.connector(site))
         self.ranks = [connector.site.engine for connector in self.connectors]
         self.engine, self.connector = self.ranks[0], self.connectors[0]

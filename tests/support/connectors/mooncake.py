@@ -12,7 +12,9 @@ class MooncakeConnector(Peer):
 
     def side_reply(self, path):
         if path == "/query":
-            entries = [{"engine_id": rank.engine_id, "worker_addr": {"0": {"0": "tcp://"}}} for rank in self.site.ranks]
+            entries = [
+                {"engine_id": rank.site.engine_id, "worker_addr": {"0": {"0": "tcp://"}}} for rank in self.site.ranks
+            ]
             return dict(enumerate(entries))
 
     def prepare(self, body, request, finish_reason):
@@ -40,7 +42,7 @@ class MooncakeConnector(Peer):
         address = urlsplit(params.get("remote_bootstrap_addr", ""))
         server = LISTENING.get(address.port) if address.scheme == "http" and not address.path else None
         ranks = server.site.ranks if server else ()
-        holder = next((rank for rank in ranks if rank.engine_id == params.get("remote_engine_id")), None)
+        holder = next((rank for rank in ranks if rank.site.engine_id == params.get("remote_engine_id")), None)
         return Pull(holder, params.get("transfer_id"))
 
     def _check_role_is_not(self, role):

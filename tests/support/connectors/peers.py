@@ -5,7 +5,6 @@ A read of a name that isn't held waits for it, as on those engines, and counts i
 
 import asyncio
 import json
-import uuid
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -20,7 +19,6 @@ LISTENING = {}  # by side port
 class Peer(Connector):
     def __init__(self, site):
         super().__init__(site)
-        self.engine_id = str(uuid.uuid4())
         self.held = {}  # name: (leases, finished prefill)
         self.waiting = defaultdict(list)
         self.side_requests = []
