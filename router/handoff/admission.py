@@ -1,4 +1,4 @@
-"""The one place where a request waits: a bounded queue before its prefill, most urgent first."""
+"""The one place where a request waits: a bounded queue before its prefill, most urgent first, then shortest."""
 
 import asyncio
 import bisect
@@ -31,6 +31,7 @@ class Ticket:
 @dataclass(slots=True, eq=False)
 class _Waiter:
     ticket: Ticket
+    due_at: float
     deadline: float
     turn: "asyncio.Future[Placement]"
 
@@ -49,10 +50,11 @@ class Admission:
     async def admit(self, ticket: Ticket) -> Placement:
         """Returns a booked placement, which must be given to `leave`. Raises RequestError."""
         now = time.monotonic()
-        if not self._waiters and (placement := self._place(ticket, now)) is not None:
+        if not self._waiters and (placement := self._place(ticket, now, may_hold=self.limits.size > 0)) is not None:
             return placement
-        waiter = _Waiter(ticket, now + self.limits.timeout_s, asyncio.get_running_loop().create_future())
-        bisect.insort(self._waiters, waiter, key=lambda w: (w.ticket.request.priority, w.ticket.arrived_at))
+        due_at = self._placer.due_at(ticket.request.demand, ticket.arrived_at)
+        waiter = _Waiter(ticket, due_at, now + self.limits.timeout_s, asyncio.get_running_loop().create_future())
+        bisect.insort(self._waiters, waiter, key=lambda w: (w.ticket.request.priority, w.due_at))
         self.wake(now)
         if len(self._waiters) > self.limits.size:
             message = f"no engine has room, and the queue of {self.limits.size} is full"
@@ -73,7 +75,7 @@ class Admission:
         self.wake(now)
 
     def wake(self, now: float) -> None:
-        """Places those who now fit. Nobody overtakes a request that waits for the same engines."""
+        """Places those who now fit. Nobody overtakes an overdue request that waits for room in the same engines."""
         if not self._waiters:
             return
         blocked: set[object] = set()
@@ -82,24 +84,25 @@ class Admission:
                 continue
             request = waiter.ticket.request
             kind = (request.demand.model, request.demand.splittable, request.home, waiter.ticket.fallback)
+            may_hold = now < waiter.deadline and len(self._waiters) <= self.limits.size
             try:
-                if kind not in blocked and (placement := self._place(waiter.ticket, now)) is not None:
+                if kind not in blocked and (placement := self._place(waiter.ticket, now, may_hold)) is not None:
                     waiter.turn.set_result(placement)
                 elif now >= waiter.deadline:
                     raise RequestError(503, "queue_timeout", f"no engine had room in {self.limits.timeout_s:g} s")
-                else:
+                elif request.demand.bars_others(now):
                     blocked.add(kind)
             except Exception as error:  # noqa: BLE001 - a user's policy may raise anything; it is the waiter's to see
                 waiter.turn.set_exception(error)
         self._waiters = [waiter for waiter in self._waiters if not waiter.turn.done()]
 
-    def _place(self, ticket: Ticket, now: float) -> Placement | None:
+    def _place(self, ticket: Ticket, now: float, may_hold: bool) -> Placement | None:
         if self.limits.max_active is not None and self.active >= self.limits.max_active:
             return None
         request = ticket.request
         try:
             placement = self._placer.place(
-                request.demand, now, avoid=ticket.avoid, fallback=ticket.fallback, only=request.home
+                request.demand, now, avoid=ticket.avoid, fallback=ticket.fallback, only=request.home, may_hold=may_hold
             )
         except NoEngineError as error:
             raise RequestError(503, "no_engine", str(error)) from None

@@ -148,6 +148,7 @@ class Attempt:
             leg.engine.has_read_from.add(self._unclaimed.source.serial)
         self._unclaimed = self._lease = None
         self._context.placer.first_token(self.placement, now)
+        self._context.admission.wake(now)
         if leg.relay is not None:
             leg.phase, self.history.first_token_at = "stream", now
         return leg
@@ -168,6 +169,7 @@ class Attempt:
                 placer.fleet.cache_lost(source)
             source.identity = handoff.source_identity or source.identity
         placer.prefilled(self.placement, now, usage, avoid=self._avoid)
+        self._context.admission.wake(now)
 
     def _lease_from(self, prefill: Leg) -> Lease:
         """The lease began when the prefill ended: just now, unless the engine or the router was frozen meanwhile."""
