@@ -33,9 +33,10 @@ class Watch:
                     self._match_members()
                 await asyncio.sleep(_MEMBERS_PERIOD_S)
         finally:
-            for task in self._tasks.values():
+            tasks, self._tasks = self._tasks.values(), {}
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     def _match_members(self) -> None:
         self._engines = {}
