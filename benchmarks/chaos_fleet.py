@@ -115,6 +115,7 @@ def _redis(flags: list[str]) -> None:
 
 
 def _engine(flags: list[str]) -> None:
+    os.setsid()  # like the router, so that Linux shares a busy CPU between them evenly
     logging.basicConfig(level=logging.ERROR)  # its publisher warns whenever Redis is away
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         serve_engines(flags)
