@@ -45,6 +45,7 @@ class Engine:
         self.other_ranks: Sequence[Engine] = ()  # the targets at its address (itself among them), if it is a rank
         self.stepped_at = float("-inf")  # when the feed last showed a new step, or no work
         self.identity: str | None = None  # what its hand-offs call it, which a restart changes
+        self.cache_salt: str | None = None  # set once its prefix cache may hold wrong KV, to keep requests off that
         self.has_read_from: set[int] = set()  # the serials of the engines whose KV it has taken
         self._feed = feed
 

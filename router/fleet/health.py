@@ -26,7 +26,7 @@ class Health:
         self.gone = False  # it refused a connection, so it will be back with an empty cache
         self.was_up = False
         self._failed_probes = 0
-        self._probed_at = self._next_probe_due = float("-inf")
+        self.probed_at = self._next_probe_due = float("-inf")
         self._silent_since: float | None = None  # set while the last probe is one that came back late
         self._failed_requests = 0
         self._penalty_s = _FIRST_PENALTY_S
@@ -49,12 +49,12 @@ class Health:
         """
         if self._silent_since is not None:
             return self._silent_since
-        return now if now <= self._next_probe_due else self._probed_at
+        return now if now <= self._next_probe_due else self.probed_at
 
     def expect_probe(self, sent_at: float, next_due: float, now: float) -> None:
         """A probe that was sent at `sent_at` has been answered."""
-        self._silent_since = self._probed_at if now > self._next_probe_due else None
-        self._probed_at, self._next_probe_due = sent_at, next_due
+        self._silent_since = self.probed_at if now > self._next_probe_due else None
+        self.probed_at, self._next_probe_due = sent_at, next_due
 
     def probe_passed(self, now: float) -> None:
         self._failed_probes, self.gone = 0, False

@@ -1,6 +1,8 @@
 """One try at a request: its legs, in the order that the dialect wants, until one has an answer for the client."""
 
 import asyncio
+import logging
+import secrets
 import time
 
 from router.fleet.canary import canary
@@ -20,6 +22,8 @@ from router.placement.placer import Assignment, Placement
 from router.transport.relay import Relay
 from router.transport.reply import Reply, TransportError
 
+logger = logging.getLogger(__name__)
+
 
 class Attempt:
     def __init__(self, context: Context, ticket: Ticket, placement: Placement, headers: bytes) -> None:
@@ -27,7 +31,6 @@ class Attempt:
         self.placement = placement
         self.prefill: Leg | None = None
         self.decode: Leg | None = None  # the only leg of a local plan
-        self.read_too_late = False
         self._context = context
         self._request = ticket.request
         self._avoid = ticket.avoid
@@ -80,6 +83,8 @@ class Attempt:
                 leg.close()
         if handoff is None or decode is None or (self._lease is not None and self._lease.read):
             return
+        if decode.sent and self._lease is not None and self._lease.may_have_ended(time.monotonic()):
+            self._shun_cache(decode.engine)
         if decode.sent and not handoff.may_release_after(decode.reply):
             self._context.observer.unclaimed(handoff.source, "left_to_engine")
         elif not decode.sent or 400 <= decode.reply.status < 500:
@@ -142,7 +147,6 @@ class Attempt:
         if lease is not None:
             lease.confirm(now)
             if not lease.read:
-                self.read_too_late = lease.may_have_ended(now)
                 raise LegError(leg.engine, leg.phase, "lease", "it answered too late to trust the hand-off's lease")
         if self._unclaimed is not None:
             leg.engine.has_read_from.add(self._unclaimed.source.serial)
@@ -157,6 +161,7 @@ class Attempt:
         if self._request.route is RESPONSES:  # which takes its id from the body alone
             self._request.set("request_id", response_id(assignment.booking, assignment.engine))
         self._context.dialects[assignment.engine.dialect].name_leg(self._request, assignment.booking.id)
+        self._request.salt(assignment.engine.cache_salt)
         return Leg(self._context, self._request, assignment)
 
     def _prefilled(self, prefill: Leg, handoff: Handoff) -> None:
@@ -178,12 +183,22 @@ class Attempt:
         started_at = max(prefill.booking.sent_at or now, source.health.responsive_until(now))
         return Lease(reported_s or self._context.limits.lease_s, started_at)
 
+    def _shun_cache(self, engine: Engine) -> None:
+        """It may have cached what it read too late. Under a new salt, no later request finds those blocks."""
+        if engine.cache_salt == self._request.engine_salt:
+            engine.cache_salt = secrets.token_hex(16)
+            self._context.placer.fleet.cache_lost(engine)
+            logger.warning(
+                "%s may have cached KV that it read after its lease; this router now avoids all that it has cached, "
+                "but other clients don't, so reset its prefix cache",
+                engine.name,
+            )
+
     def _check_lease(self, lease: Lease, decode: Leg, now: float) -> None:
         report = decode.engine.report
-        if report is not None:
-            lease.follow(decode.booking.id, report)
+        if report is not None and self.prefill is not None:
+            lease.follow(decode.booking.id, report, self.prefill.engine.health.probed_at)
         if lease.is_lost(now):
-            self.read_too_late = lease.may_have_ended(now)
             decode.fail("lease", "it didn't read the KV while the lease held")
         elif not (lease.read or decode.booking.streamed or self._side_task):
             blind = report is None or report is not decode.engine.fresh_report(now) or report.state.prefills is None

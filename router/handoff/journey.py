@@ -5,7 +5,6 @@ Nothing is retried once the client has a status line. From then on a failure is 
 
 import asyncio
 import logging
-import secrets
 import time
 from dataclasses import replace
 from functools import partial
@@ -110,10 +109,6 @@ class Journey:
 
     def _may_retry(self, attempt: Attempt, failure: LegError, retries: Retries) -> bool:
         self._close_attempt(failure)
-        if attempt.read_too_late:
-            # The engine may have cached what it read. A salt of its own keeps the next attempt off those blocks.
-            logger.warning("%s may have read KV after its lease; reset its prefix cache", failure.engine.name)
-            self._request.set("cache_salt", secrets.token_urlsafe(24))
         handed_over = attempt.prefill is not None and attempt.decode is not None
         return retries.allow(failure, self._context.retry_budget, time.monotonic(), handed_over=handed_over)
 

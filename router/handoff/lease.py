@@ -37,8 +37,8 @@ class Lease:
     def confirm(self, now: float) -> None:
         self.read = not self.is_lost(now)
 
-    def follow(self, request_id: str, report: Report) -> None:
-        """Takes the decode engine's record."""
+    def follow(self, request_id: str, report: Report, source_answered_at: float) -> None:
+        """Takes the decode engine's record, and when the prefill engine last answered: frozen, it hears no renewal."""
         state = report.state
         if self.read or state.prefills is None or report.received_at >= self.safe_until:
             return
@@ -53,4 +53,5 @@ class Lease:
             # The first renewal may be spent on the handshake, so only later ones count.
             self._steps, self._turns = state.steps, self._turns + 1
             if self._turns > 2 and report.sampled_at > self._taken_in_at + self.duration_s / 3:
-                self.safe_until = max(self.safe_until, report.sampled_at + _RENEWED_SHARE * self.duration_s)
+                renewed_at = min(report.sampled_at, source_answered_at)
+                self.safe_until = max(self.safe_until, renewed_at + _RENEWED_SHARE * self.duration_s)

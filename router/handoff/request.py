@@ -1,5 +1,6 @@
 """A client's request, ready to be sent on."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ class Request:
     method: str = "POST"
     priority: int = 0  # lower runs first
     home: Engine | None = None  # the one engine that can serve it
+    engine_salt: str | None = None  # what `salt` last mixed into the body
+    _own_salt: msgspec.Raw | None = None
 
     def body_with(self, changes: Mapping[str, object], without: Iterable[str] = ()) -> bytes:
         fields = {**self.fields, **changes}
@@ -38,6 +41,21 @@ class Request:
         if first == "max_output_tokens":
             limits["store"] = False
         return self.body_with({**limits, **changes}, ("stream_options", "min_tokens", *without))
+
+    def salt(self, engine_salt: str | None) -> None:
+        """Mixes an engine's salt with the client's `cache_salt`. None puts the client's back."""
+        if engine_salt == self.engine_salt or self.route.work != "generate":
+            return
+        if self.engine_salt is None:
+            self._own_salt = self.fields.get("cache_salt")
+        self.engine_salt = engine_salt
+        if engine_salt is not None:
+            self.set("cache_salt", hashlib.sha256(engine_salt.encode() + bytes(self._own_salt or b"")).hexdigest())
+        elif self._own_salt is not None:
+            self.set("cache_salt", self._own_salt)
+        else:
+            del self.fields["cache_salt"]
+            self.body = _encode(self.fields)
 
     def set(self, name: str, value: object) -> None:
         self.fields[name] = msgspec.Raw(_encode(value))

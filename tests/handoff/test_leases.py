@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from router.handoff.journey import Journey
 from router.simulation.server import expected_text
 from tests.support.engines import Delay, Hang, HoldReply
 from tests.support.router import completion, pair, pools, script_next_leg, text_of, until
@@ -84,3 +85,32 @@ async def test_a_prefill_engine_that_wakes_and_answers_a_probe_first_is_not_trus
         prefill.script(wake, path="/health")
         assert text_of(await asking) == expected_text(BODY)
         assert decode.counters.wrong_reads == 0
+
+
+async def test_renewals_do_not_count_while_the_prefill_engine_is_frozen(stream, tmp_path):
+    engines = {"lease_s": 2, "state_uri": tmp_path.as_uri(), "max_running": 1, "speed": 1}
+    async with pair(engines, engine_state_uri=tmp_path.as_uri()) as (router, prefill, decode):
+        await until(lambda: router.member(prefill).report and router.member(decode).report)
+        occupant = completion(max_tokens=100_000, stream=True)
+        async with router.http.stream("POST", decode.url + COMPLETIONS, json=occupant):
+            prefill.engine.leases.renew = lambda _: None
+            asking = asyncio.ensure_future(router.http.post(COMPLETIONS, json=BODY | {"stream": stream}))
+            await until(lambda: len(decode.generations) > 1)
+            prefill.script(Delay(2), path="/health")
+            await until(lambda: prefill.counters.expired_leases or len(prefill.generations) > 1)
+        assert text_of(await asking) == expected_text(BODY)
+
+
+@pytest.mark.parametrize("own", [{}, {"cache_salt": "mine"}])
+async def test_kv_that_was_read_while_the_router_was_frozen_spoils_no_later_answer(stream, own, monkeypatch):
+    body = BODY | own | {"stream": stream}
+    async with pair({"lease_s": 2}, kv_lease_secs=2) as (router, prefill, decode):
+        monkeypatch.setattr(Journey, "check", lambda *_: None)  # so nothing stops the late read
+        decode.script(Delay(2.5))
+        for _ in range(2):
+            assert text_of(await router.http.post(COMPLETIONS, json=body)) == expected_text(BODY)
+        await router.http.post(COMPLETIONS, json=body | {"cache_salt": "another's"})
+        assert decode.counters.wrong_reads == 1
+        *_, ours, theirs = [leg.json["cache_salt"] for leg in decode.generations if "cache_salt" in leg.json]
+        assert ours != theirs
+        assert prefill.generations[-2].json.get("cache_salt") == own.get("cache_salt")
