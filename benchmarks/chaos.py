@@ -6,6 +6,7 @@ Exits with 1 if pd-router broke a promise. docs/safety.md has the method. Run it
 import argparse
 import asyncio
 import itertools
+import signal
 import sys
 import time
 from collections import Counter
@@ -77,7 +78,8 @@ class Run:
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     allow_many_connections()
-    faults = schedule(POOLS, args.requests / args.rate, args.seed)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that no process is left behind
+    faults = schedule(POOLS, args.requests / args.rate, args.seed, freeze_router=args.freeze_router)
     runs: dict[str, Run] = {}
     try:
         for peer in set(args.routers) - {OURS}:
@@ -115,9 +117,10 @@ async def _run(name: str, router: Running, fleet: ChaosFleet, faults: list[Fault
     async with open_session() as http:
         with progress_bar(name, args.requests) as progress:
             started_at = time.monotonic()
-            tasks = [asyncio.create_task(fleet.suffer(faults, http))]
+            tasks = [asyncio.create_task(fleet.suffer(faults, router.process.pid, http))]
             for number, question in enumerate(itertools.islice(questions(args.seed), args.requests)):
-                await asyncio.sleep(started_at + number / args.rate - time.monotonic())
+                if (early_s := started_at + number / args.rate - time.monotonic()) > 0:
+                    await asyncio.sleep(early_s)
                 await slots.acquire()
                 tasks.append(asyncio.create_task(client(question)))
             run.sending_s = time.monotonic() - started_at
@@ -165,6 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests", type=bounded(int, 1), default=50_000, help="(default: %(default)s)")
     add("--rate", type=bounded(float, 1), default=250, help="requests a second (default: %(default)s)")
     add("--seed", type=int, default=1, help="of the requests and the faults")
+    add("--freeze-router", action="store_true", help="freeze the router too, for up to 1.75 leases")
     add("--verbose", action="store_true", help="also print each error, the faults and the router's log")
     return parser
 

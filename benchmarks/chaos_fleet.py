@@ -16,7 +16,7 @@ from random import SystemRandom
 
 import aiohttp
 
-from benchmarks.chaos_faults import LEASE_S, RECOVERY_S, REDIS, Fault
+from benchmarks.chaos_faults import LEASE_S, RECOVERY_S, REDIS, ROUTER, Fault
 from benchmarks.routers import START_TIMEOUT_S, Engines
 from router.errors import UsageError
 from router.simulation.server.__main__ import main as serve_engines
@@ -43,9 +43,10 @@ class Victim:
                 raise UsageError(f"the process for port {self._port} did not start")
             time.sleep(0.02)
 
-    def send(self, number: signal.Signals) -> None:
+    @property
+    def pid(self) -> int:
         assert self._process.pid is not None
-        os.kill(self._process.pid, number)
+        return self._process.pid
 
     def kill(self) -> None:
         self._process.kill()
@@ -59,26 +60,27 @@ class ChaosFleet:
         self._victims = victims
         self._earlier_lives: Counter[str] = Counter()
 
-    async def suffer(self, faults: Sequence[Fault], http: aiohttp.ClientSession) -> None:
+    async def suffer(self, faults: Sequence[Fault], router_pid: int, http: aiohttp.ClientSession) -> None:
         """On a slow machine a fault waits for those that should have been over, so that a path is still left."""
         started_at = time.monotonic()
         tasks: dict[Fault, asyncio.Task[None]] = {}
         for fault in faults:
             await asyncio.sleep(started_at + fault.starts_s - time.monotonic())
             await asyncio.gather(*[task for each, task in tasks.items() if each.recovered_by(fault.starts_s)])
-            tasks[fault] = asyncio.create_task(self._inflict(fault, http))
+            tasks[fault] = asyncio.create_task(self._inflict(fault, router_pid, http))
         await asyncio.gather(*tasks.values())
 
-    async def _inflict(self, fault: Fault, http: aiohttp.ClientSession) -> None:
-        victim = self._victims[fault.target]
+    async def _inflict(self, fault: Fault, router_pid: int, http: aiohttp.ClientSession) -> None:
         if fault.kind == "freeze":
-            victim.send(signal.SIGSTOP)
+            pid = router_pid if fault.target == ROUTER else self._victims[fault.target].pid
+            os.kill(pid, signal.SIGSTOP)
             await asyncio.sleep(fault.ends_s - fault.starts_s)
-            victim.send(signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
         else:
+            victim = self._victims[fault.target]
             if fault.target != REDIS:
                 self._earlier_lives["expired_leases"] += (await _counters(http, victim.url))["expired_leases"]
-            victim.send(signal.SIGKILL)
+            os.kill(victim.pid, signal.SIGKILL)
             await asyncio.sleep(fault.ends_s - fault.starts_s)
             await asyncio.to_thread(victim.kill)
             await asyncio.to_thread(victim.start)
