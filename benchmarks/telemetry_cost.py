@@ -1,4 +1,4 @@
-"""The CPU that telemetry takes for a request, and how long its routes hold the loop: python -m benchmarks.telemetry_cost
+"""Telemetry's CPU for a request, and how long its routes hold the loop: python -m benchmarks.telemetry_cost
 
 Requests are driven through the real placer with no sockets, and only the observer's calls are timed.
 """
@@ -24,7 +24,7 @@ from router.telemetry.metrics import Metrics
 from router.telemetry.scrape import scrape
 from router.telemetry.status import status
 
-_REQUESTS = 2000
+_REQUESTS = 1500
 _RUNS = 5
 
 
@@ -35,6 +35,8 @@ def _service(engines: int, **settings: Any) -> Service:
 
 def _publish(service: Service) -> None:
     state = EngineState(0.0, 3, 0, 0.4, 0, block_size=16, gpu_blocks_total=50_000, gpu_blocks_pinned=0)
+    for engine in service.fleet:
+        engine.health.probe_passed(time.monotonic())
     service.fleet.receive([(engine.name, state) for engine in service.fleet], time.monotonic())
 
 
@@ -83,7 +85,7 @@ async def _held_ms(render: Callable[[], Awaitable[object]]) -> tuple[float, floa
 async def _report_routes(engines: int) -> None:
     service = _service(engines)
     _publish(service)
-    for number in range(4 * engines):
+    for number in range(2 * engines):
         _serve(service, number, 4)
     for path, render in (("/metrics", scrape), ("/status", status)):
         runs = [await _held_ms(partial(render, service)) for _ in range(_RUNS)]

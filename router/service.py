@@ -82,6 +82,8 @@ class Service:
         if any(getattr(settings, name) != getattr(self.settings, name) for name in POLICIES):
             policy = make_policy(settings.policy, self.placer.rules, settings.prefill_policy, settings.decode_policy)
         self.membership.follow(settings)
+        if policy is not self.placer.policy:
+            self.telemetry.reconfigure(settings)
         self.settings, self.placer.policy = settings, policy
         self.context.limits, self.context.admission.limits = _request_limits(settings), _queue_limits(settings)
         logging.getLogger().setLevel(settings.log_level.upper())

@@ -11,6 +11,6 @@ printf 'Metadata-Version: 2.1\nName: pd-router\nVersion: 0\n' >"$scratch/bare/pd
 root=$scratch/bare start_engine 3
 wait_for_engines
 read -r prefill decode REAL_FILTERED_URL REAL_BARE_URL <<<"$REAL_ENGINE_URLS"
-export REAL_ENGINE_URLS="$prefill $decode" REAL_STATE_URI=$ENGINE_STATE_URI REAL_FILTERED_URL REAL_BARE_URL
+export REAL_ENGINE_URLS="$prefill $decode" REAL_ENGINE_STATE_URI=$ENGINE_STATE_URI REAL_FILTERED_URL REAL_BARE_URL
 unset ENGINE_STATE_URI
 run_tests tests/real/test_doctor.py tests/real/test_token_accounting.py

@@ -18,6 +18,7 @@ from router.settings import Settings, load_settings
 T = TypeVar("T")
 
 _AT_ONCE = 16
+_DISCOVERY_S = 4.0
 
 
 def main(argv: Sequence[str]) -> int:
@@ -38,11 +39,15 @@ async def report(settings: Settings) -> int:
 
 
 async def examine(settings: Settings) -> AsyncIterator[tuple[str, list[Finding]]]:
-    service = Service(settings.model_copy(update={"decision_log": None, "otlp_endpoint": None}))
+    service = _onlooker(settings)
     async with service.running():
+        if settings.discover or settings.selectors:
+            await asyncio.sleep(_DISCOVERY_S)
         members = list(service.fleet)
         if not members:
-            remedy = "Give --prefill and --decode, --engine or --worker-urls, as to serve."
+            remedy = (
+                "Give the flags that serve is given: --prefill and --decode, --engine, or those that discover engines."
+            )
             yield "Engines", [Finding("FAIL", "fleet", "it has no engines", remedy)]
             return
         findings = await _several(check_engine(service, engine) for engine in members)
@@ -56,6 +61,14 @@ async def examine(settings: Settings) -> AsyncIterator[tuple[str, list[Finding]]
             faults = await _several(check_connector(service, engine) for engine in up)
             sound = [engine for engine, fault in zip(up, faults, strict=True) if fault is None]
             yield "Hand-offs", [*filter(None, faults), *await _check_pairs(service, sound)]
+
+
+def _onlooker(settings: Settings) -> Service:
+    """It writes no log, says nothing to other routers, and drains no engine's events or statistics."""
+    quiet = {"decision_log": None, "otlp_endpoint": None, "shared_state_uri": "off"}
+    service = Service(settings.model_copy(update=quiet))
+    service.chores = [chore for chore in service.chores if chore not in service.sources.chores]
+    return service
 
 
 async def _check_pairs(service: Service, engines: Sequence[Engine]) -> list[Finding]:

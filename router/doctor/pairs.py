@@ -43,7 +43,13 @@ class _PairPlacer(Placer):
     def __init__(self, service: Service, prefill: Engine, decode: Engine) -> None:
         rules = Rules("always")
         super().__init__(service.fleet, make_policy("round_robin", rules), rules)
-        self._pair = replace(Pools.of([prefill, decode], rules), prefill=[prefill], decode=[decode], local=(), alone=())
+        self._pair = replace(
+            Pools.of([prefill, decode], rules, _common_model(prefill, decode)),
+            prefill=[prefill],
+            decode=[decode],
+            local=(),
+            alone=(),
+        )
 
     def pools(self, model: str | None) -> Pools:
         return self._pair

@@ -43,7 +43,7 @@ class Comparer:
     def __init__(self, placer: Placer, policy: Policy, metrics: Metrics) -> None:
         """`policy` must not be the placer's own, whose turns and random draws it would use up."""
         self._placer = placer
-        self._policy = policy
+        self.policy = policy
         self._metrics = metrics
         self._unclaimed: dict[Candidate, Comparison] = {}
         metrics.comparisons.values.update(dict.fromkeys(zip(get_args(Verdict)), 0))
@@ -67,7 +67,7 @@ class Comparer:
 
     def _judge(self, offer: Offer, plan: Plan) -> Comparison:
         live_offer = self._placer.with_live_state(offer)
-        live_plan = self._policy.plan(live_offer)
+        live_plan = self.policy.plan(live_offer)
         shadows = {c.engine: c for c in (*offer.prefill, *offer.decode, *offer.local)}
         lives = {c.engine: c for c in (*live_offer.prefill, *live_offer.decode, *live_offer.local)}
         if all(c.load.source == "ledger" for c in lives.values()):

@@ -9,7 +9,7 @@ from router.fleet.load import Load
 from router.handoff.history import History
 from router.placement.offer import Candidate
 from router.placement.placer import Assignment, Placement
-from router.telemetry.recent import MAX_LISTED, Context, Decision, cost_of
+from router.telemetry.recent import Context, Decision, cost_of
 from router.telemetry.summary import Summary, micros, summarise
 from router.telemetry.timings import Timings, timings_of
 from router.telemetry.tokens import TokenSources, token_sources
@@ -61,7 +61,7 @@ class AttemptView(msgspec.Struct):
     candidates: list[CandidateView]
     reconsidered: list[CandidateView]  # the decode candidates when prefill ended, if the target was then changed
     unlisted_candidates: int
-    unhealthy_engines: list[str]
+    left_out: dict[str, str]  # engines that weren't candidates, and why
     predicted: Timings
     actual: Timings
     failure: Failure | None
@@ -99,12 +99,19 @@ def _attempt(history: History, context: Context, store_dialects: Collection[str]
         candidates=list(_candidates(placement)),
         reconsidered=_rivals(second.decode, "decode", retarget) if second and retarget else [],
         unlisted_candidates=context.unlisted,
-        unhealthy_engines=[e.name for e in context.unhealthy if e.serves(placement.offer.demand.model)][:MAX_LISTED],
+        left_out=_left_out(history, context),
         predicted=_predicted(placement),
         actual=Timings(*map(micros, msgspec.structs.astuple(timings_of(attempt)))),
         failure=failure and Failure(failure[0].name, failure[1], failure[2]),
         with_live_state=live,
     )
+
+
+def _left_out(history: History, context: Context) -> dict[str, str]:
+    offer, earlier = context.attempt.placement.offer, history.attempts[: history.attempts.index(context.attempt)]
+    failed = [(each.failure[0], "failed an earlier attempt") for each in earlier if each.failure]
+    offered = {c.engine for c in (*offer.prefill, *offer.decode, *offer.local, *offer.without_room)}
+    return {e.name: why for e, why in (*failed, *context.left_out) if e not in offered and e.serves(offer.demand.model)}
 
 
 def _predicted(placement: Placement) -> Timings:
@@ -125,7 +132,7 @@ def _candidates(placement: Placement) -> Iterator[CandidateView]:
         yield from _rivals(offer.prefill, "prefill", source, taken=target)
         yield from _rivals(offer.decode, "decode", target, taken=source)
         yield from (_view(c, "local", _unfit(c, "local") or "a hand-off was the better plan") for c in offer.local)
-    for c in getattr(offer, "without_room", ()):
+    for c in offer.without_room:
         yield _view(c, "decode" if offer.decode else "local", f"no room in its KV cache{_kv_note(c.load)}")
 
 

@@ -10,6 +10,7 @@ from router.errors import UsageError
 from router.fleet.engine import Engine
 from router.handoff.history import AttemptHistory, History, Observer, Release
 from router.handoff.routes import ROUTES
+from router.placement.offer import Policy
 from router.placement.placer import Placer
 from router.placement.policies import make_policy
 from router.settings import Settings
@@ -43,10 +44,13 @@ class Telemetry(Observer):
         self._fleet = placer.fleet
         self._trouble = TroubleLog()
         self._tracing = _tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None
-        self._comparer = None
-        if settings.engine_state_mode == "compare":
-            policy = make_policy(settings.policy, placer.rules, settings.prefill_policy, settings.decode_policy)
-            self._comparer = Comparer(placer, policy, self.metrics)
+        self._rules = placer.rules
+        comparing = settings.engine_state_mode == "compare"
+        self._comparer = Comparer(placer, self._policy(settings), self.metrics) if comparing else None
+
+    def reconfigure(self, settings: Settings) -> None:
+        if self._comparer is not None:
+            self._comparer.policy = self._policy(settings)
 
     def began(self, history: History) -> None:
         self.recent.open[history] = Decision(history)
@@ -56,7 +60,7 @@ class Telemetry(Observer):
     def placed(self, history: History, attempt: AttemptHistory) -> None:
         self.tally.placed(history, attempt)
         comparison = self._comparer.take(attempt.placement.plan) if self._comparer else None
-        self.recent.placed(history, Context(attempt, self.tally.unhealthy, comparison))
+        self.recent.placed(history, Context(attempt, self.tally.left_out, comparison))
 
     def ended(self, history: History) -> None:
         decision = self.recent.open.pop(history, None) or Decision(history)
@@ -92,10 +96,13 @@ class Telemetry(Observer):
             if self._tracing is not None:
                 await asyncio.to_thread(self._tracing.close)
 
+    def _policy(self, settings: Settings) -> Policy:
+        return make_policy(settings.policy, self._rules, settings.prefill_policy, settings.decode_policy)
+
     async def _tick(self) -> None:
         version = None
         while True:
-            self.tally.tick()
+            self.tally.tick(time.monotonic())
             if version != self._fleet.version:
                 version = self._fleet.version
                 self.forget_removed_engines()

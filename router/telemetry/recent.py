@@ -27,7 +27,7 @@ class Context:
     """What an attempt's history doesn't say of the moment of choice."""
 
     attempt: AttemptHistory
-    unhealthy: Sequence[Engine]
+    left_out: Sequence[tuple[Engine, str]]
     comparison: Comparison | None
     unlisted: int = 0
 
@@ -37,6 +37,7 @@ class Decision:
     history: History
     attempts: list[Context] = field(default_factory=list)
     weight: int = 0
+    queued_for: str | None = None
 
 
 class _Shelf:
@@ -63,7 +64,9 @@ class Recent:
     def placed(self, history: History, context: Context) -> None:
         placement = context.attempt.placement
         context.unlisted = _shorten(placement.offer, placement.plan.prefill, placement.plan.decode)
-        self.open[history].attempts.append(context)
+        decision, wait = self.open[history], placement.offer.demand.wait
+        decision.attempts.append(context)
+        decision.queued_for = wait.cause if wait else None
 
     def keep(self, decision: Decision) -> None:
         """Lets go of the request's demand, which holds its hashes, token ids and session."""
@@ -108,7 +111,7 @@ def _leg_ids(history: History) -> list[str]:
 
 
 def _size(offer: Offer) -> int:
-    return len(offer.prefill) + len(offer.decode) + len(offer.local) + len(getattr(offer, "without_room", ()))
+    return len(offer.prefill) + len(offer.decode) + len(offer.local) + len(offer.without_room)
 
 
 def _shorten(offer: Offer, *chosen: Candidate | None) -> int:
@@ -123,5 +126,5 @@ def _shorten(offer: Offer, *chosen: Candidate | None) -> int:
         )
 
     offer.prefill, offer.decode = closest(offer.prefill, "prefill"), closest(offer.decode, "decode")
-    offer.local = closest(offer.local, "local")
+    offer.local, offer.without_room = closest(offer.local, "local"), offer.without_room[:MAX_LISTED]
     return size - _size(offer)

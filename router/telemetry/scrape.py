@@ -48,7 +48,10 @@ ROUTER_GAUGES: Sequence[tuple[Family, Samples]] = (
     (Family("ready", "1 while /readiness answers 200."), _one(lambda s: int(s.why_unready() is None))),
     (Family("engines", "Engines, by health.", "role", "status"), _engines),
     (Family("active_requests", "Requests that hold a booking."), _one(lambda s: s.context.admission.active)),
-    (Family("queued_requests", "Requests that wait for room."), _one(lambda s: s.context.admission.queued)),
+    (
+        Family("queued_requests", "Requests that wait for room, or for their turn."),
+        _one(lambda s: s.context.admission.queued),
+    ),
     (
         Family("state_records", "Records that are being published, by whether an engine is known for them.", "tied"),
         _records,
@@ -60,6 +63,10 @@ ROUTER_GAUGES: Sequence[tuple[Family, Samples]] = (
     (
         Total("state_junk_records_total", "Records that were skipped as malformed."),
         _one(lambda s: s.feed.reader.junk_records if s.feed else None),
+    ),
+    (
+        Family("other_routers", "Routers heard through Redis, besides this one."),
+        _one(lambda s: len(s.membership.notes.routers) if s.membership.notes else None),
     ),
     _from_sources("scrapes_total", "Reads of engines' own load endpoints.", "result", lambda c: c.scrapes),
     _from_sources("source_malformed_total", "Metrics and events that were skipped.", "source", lambda c: c.malformed),

@@ -26,6 +26,7 @@ class Summary(msgspec.Struct, gc=False):
     state_source: str | None = None
     attempts: int = 0
     queue_s: float | None = None
+    queued_for: str | None = None  # room on a decode engine, or its turn on a prefill engine
     predicted_first_token_s: float | None = None
     first_token_s: float | None = None
     total_s: float | None = None
@@ -57,7 +58,7 @@ def summarise(decision: Decision, kind: type[S]) -> S:
     summary.prefill_engine = placement.prefill.engine.name if placement.prefill else None
     summary.decode_engine = placement.decode.engine.name
     summary.reason, summary.state_source = str(placement.plan.reason), placement.plan.decode.load.source
-    summary.attempts = len(decision.attempts)
+    summary.attempts, summary.queued_for = len(decision.attempts), decision.queued_for
     summary.queue_s, summary.first_token_s = micros(timings.queue_s(history)), micros(timings.first_token_s(history))
     if placement.plan.first_token_s is not None:
         summary.predicted_first_token_s = micros(

@@ -1,7 +1,7 @@
 """Moves the metrics as requests are placed, answered and ended."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
@@ -13,13 +13,14 @@ from router.telemetry.tokens import TokenSources, token_sources
 
 RETARGETED = "retargeted"
 
+_MAX_LEFT_OUT = 16
 _MAX_WORDS = 64
 _MAX_WORD_LENGTH = 64
 
 
 class Tally:
     def __init__(self, metrics: Metrics, fleet: Fleet, store_dialects: Collection[str]) -> None:
-        self.unhealthy: tuple[Engine, ...] = ()  # as of the last tick
+        self.left_out: Sequence[tuple[Engine, str]] = ()  # of offers, and why, as of the last tick
         self._metrics = metrics
         self._fleet = fleet
         self._store_dialects = store_dialects
@@ -44,10 +45,10 @@ class Tally:
         if placement.fallback:
             metrics.fallbacks.values[()] += 1
         self._chose(placement.prefill or placement.decode, plan.reason)
-        unfit = [c for c in (*offer.decode, *offer.local) if c.stalled or c.full]
-        for c in {*unfit} - {plan.decode} if unfit else ():
-            metrics.passed_over.values[c.engine.name, "stalled" if c.stalled else "kv_wall"] += 1
-        for c in getattr(offer, "without_room", ()):
+        for c in {*offer.decode, *offer.local} if offer.local else offer.decode:
+            if (c.stalled or c.full) and c is not plan.decode:
+                metrics.passed_over.values[c.engine.name, "stalled" if c.stalled else "kv_wall"] += 1
+        for c in offer.without_room:
             metrics.passed_over.values[c.engine.name, "kv_wall"] += 1
 
     def ended(self, history: History) -> None:
@@ -82,10 +83,11 @@ class Tally:
             if attempt.first_token_at is not None or (sent and not booking.streamed):
                 self._settle(history)
 
-    def tick(self) -> None:
+    def tick(self, now: float) -> None:
         """An unhealthy engine is in no offer. Counting for it here spares each request a walk of the fleet."""
-        self.unhealthy = tuple([engine for engine in self._fleet if engine.health.status != "up"])
-        for engine in self.unhealthy if self._placed else ():
+        out = [e for e in self._fleet if e.draining or not e.health.welcomes(len(e.ledger.open), now)]
+        self.left_out = [(engine, _why_left_out(engine)) for engine in out[:_MAX_LEFT_OUT]]
+        for engine in [e for e in out if e.health.status != "up"] if self._placed else ():
             missed = sum([count for model, count in self._placed.items() if engine.serves(model)])
             if (missed := missed - self._chosen_unhealthy[engine]) > 0:
                 self._metrics.passed_over.values[engine.name, "unhealthy"] += missed
@@ -147,6 +149,12 @@ class Tally:
         if tokens.reported and kind != "decode":
             metrics.predicted_hits.values[name,] += tokens.predicted_cached
             metrics.reported_hits.values[name,] += tokens.prompt - tokens.computed
+
+
+def _why_left_out(engine: Engine) -> str:
+    if engine.health.status != "up":
+        return f"{engine.health.status}: {engine.health.cause}"
+    return "draining" if engine.draining else "just recovered, and takes few requests at a time"
 
 
 def decode_reason(placement: Placement) -> str:

@@ -123,6 +123,12 @@ async def test_records_under_each_others_names_are_found_out(tmp_path):
         assert len(found) == 2 and f"Give that engine as p={decode.url}" in found[0]
 
 
+async def test_engines_that_are_discovered_are_checked(tmp_path):
+    async with two(state_uri=tmp_path.as_uri()):
+        found = await findings(discover=True, engine_state_uri=tmp_path.as_uri())
+    assert "KV moved by nixl" in found[-1].fact
+
+
 async def test_a_slow_record_and_a_leftover_are_warned_of(tmp_path):
     (tmp_path / "old.json").write_text('{"ts": 1}')
     async with running(ScriptedEngine(state_uri=tmp_path.as_uri(), state_period_s=0.3)) as engines:

@@ -10,7 +10,7 @@ from tests.real.engines import variable
 
 
 def doctor(*flags, uri=None):
-    state = ["--engine-state-uri", uri or variable("REAL_STATE_URI")] if uri != "" else []
+    state = ["--engine-state-uri", uri or variable("REAL_ENGINE_STATE_URI")] if uri != "" else []
     run = subprocess.run([sys.executable, "-m", "router", "doctor", *flags, *state], capture_output=True, text=True)
     print(run.stdout, run.stderr)
     return run.returncode, run.stdout

@@ -24,7 +24,7 @@ async def test_the_parts_add_up_and_agree_with_the_engines(real_engines):
     model, draw = await prefill.model(), random.Random()
     before = [await own_account(engine) for engine in (prefill, decode)]
     pools = {"prefill": [f"p={prefill.url}"], "decode": [f"d={decode.url}"]}
-    async with routed(**pools, engine_state_uri=variable("REAL_STATE_URI")) as router:
+    async with routed(**pools, engine_state_uri=variable("REAL_ENGINE_STATE_URI")) as router:
         await until(lambda: all(engine.report and engine.health.status == "up" for engine in router.service.fleet))
         for conversation in range(3):
             prompt = str(draw.random())

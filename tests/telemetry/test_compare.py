@@ -81,6 +81,14 @@ def test_a_ranking_that_raises_fails_no_request(tmp_path):
     assert verdicts(service) == {"error": 2}
 
 
+def test_a_reloaded_policy_is_the_one_compared(tmp_path):
+    service = service_for(tmp_path)
+    service.reconfigure(service.settings.model_copy(update={"policy": "round_robin"}))
+    report(service, "a", stall=30_000)
+    assert [place(service), place(service)] == ["a", "b"]
+    assert verdicts(service) == {"same": 2}
+
+
 async def test_drift_and_the_verdict_are_served(tmp_path):
     uri = tmp_path.as_uri()
     async with pair({"state_uri": uri}, engine_state_uri=uri, engine_state_mode="compare") as (router, _, decode):

@@ -88,6 +88,18 @@ async def test_a_retried_request_shows_each_attempt_and_is_found_by_an_engines_i
     assert "request retried ended ok" in caplog.text and "smooth" not in caplog.text
 
 
+async def test_engines_that_were_no_candidates_are_named():
+    async with pools(2, 2) as (router, prefills, (draining, _)):
+        router.member(draining).draining = True
+        await until(lambda: [why for _, why in router.service.telemetry.tally.left_out] == ["draining"])
+        for engine in prefills:
+            engine.script(Status(500))
+        await ask(router, "r")
+        first, second, _ = (await explained(router, "r"))["attempts"]
+        assert first["left_out"] == {router.member(draining).name: "draining"}
+    assert second["left_out"] == first["left_out"] | {first["failure"]["engine"]: "failed an earlier attempt"}
+
+
 async def test_refusals_and_bad_queries():
     async with pair() as (router, *_):
         await ask(router, "refused", model="unknown")

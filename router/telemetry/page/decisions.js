@@ -1,5 +1,6 @@
 const OUTCOME_TONES = { ok: "good", failed: "bad", cut: "bad", rejected: "warn" };
-const HUES = [215, 160, 280, 95, 190, 330, 250, 35, 5, 60];
+const QUEUES = { room: "room", turn: "its turn on a prefill engine" };
+const HUES = [215, 160, 280, 95, 190, 330, 250, 35, 5, 60, 125, 300];
 
 const route = (prefill, decode) => (prefill ? `${prefill} → ${decode}` : (decode ?? "–"));
 const clipped = (text) => h("td.clip", { title: text }, text);
@@ -9,7 +10,7 @@ const isReading = () => $("rows").querySelector(".detail") !== null;
 function decisionRow(d) {
   const row = h(
     "tr.row",
-    h("td.faint", new Date(d.timestamp).toLocaleTimeString("en-GB")),
+    h("td.faint", new Date(d.timestamp + 1000 * (d.total_s ?? 0)).toLocaleTimeString("en-GB")),
     h("td.clip", { title: d.id }, h("button", { "aria-expanded": false }, d.id)),
     clipped(d.model ?? "–"),
     clipped(route(d.prefill_engine, d.decode_engine)),
@@ -45,7 +46,8 @@ async function toggle(row, id) {
   try {
     const { request, attempts } = await get(`decisions/${encodeURIComponent(id)}`);
     const unplaced = h("p", `No engine was chosen: ${words(request.error ?? request.outcome)}.`);
-    detail.firstChild.replaceChildren(...(attempts.length ? attempts.map(attemptView) : [unplaced]));
+    const waited = request.queued_for ? [h("p", `Waited ${seconds(request.queue_s)} in the router for ${QUEUES[request.queued_for]}.`)] : [];
+    detail.firstChild.replaceChildren(...waited, ...(attempts.length ? attempts.map(attemptView) : [unplaced]));
   } catch (error) {
     detail.firstChild.replaceChildren(h("p", error.message));
   }
@@ -69,7 +71,7 @@ function attemptView(a, index, all) {
   const live = a.with_live_state;
   const notes = [
     a.fallback && "No hand-off could be had, so one engine served it alone.",
-    a.unhealthy_engines.length > 0 && `Unhealthy at the time: ${a.unhealthy_engines.join(", ")}.`,
+    ...Object.entries(a.left_out).map(([engine, why]) => `${engine} was no candidate (${why}).`),
     a.unlisted_candidates > 0 && `${a.unlisted_candidates} more candidates aren't listed.`,
     live && `With live state: ${route(live.prefill_engine, live.decode_engine)} (${words(live.verdict)}).`,
   ];

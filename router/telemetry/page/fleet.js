@@ -15,7 +15,7 @@ function figure(label, value, text, tone = "") {
 function showFigures({ figures: f, active, queued, state_mode }) {
   const tiles = [
     figure("Requests a second", f.requests_per_s, f.requests_per_s < 100 ? f.requests_per_s.toFixed(1) : count(f.requests_per_s)),
-    figure("In flight", active + queued, queued ? `${active} + ${queued} queued` : `${active}`, queued ? "warn" : ""),
+    figure("In flight", active + queued, queued ? `${active} + ${queued} queued` : `${active}`),
     figure("First token, median", f.first_token_p50_s, seconds(f.first_token_p50_s)),
     figure("First token, p99", f.first_token_p99_s, seconds(f.first_token_p99_s)),
     figure("Prompt cached", f.cache_hit_frac, percent(f.cache_hit_frac)),
@@ -51,7 +51,7 @@ function engineCard(e, status, busiest) {
   const stall = e.max_prefill_remaining;
   const meters = h(
     "div.meters",
-    meter("Running", e.waiting ? `${e.running} + ${e.waiting} waiting` : `${e.running}`, (e.running + e.waiting) / busiest),
+    meter("Run + wait", `${e.running} + ${e.waiting}`, (e.running + e.waiting) / busiest),
     meter("KV", percent(e.kv_used_frac), e.kv_used_frac ?? 0, { over: e.full, limit: status.kv_wall_frac }),
     meter("Prefill left", count(stall), stall / status.big_prefill_tokens / 2, { over: e.stalled, limit: 0.5 }),
   );
