@@ -34,7 +34,7 @@ class Wait:
     due_at: float  # until then, others may pass it
     cause: Literal["room", "turn"] = "room"
     retry_at: float = 0.0
-    prefills_ended: int = 0  # the router's count of them when it was last put off
+    legs_ended: int = 0  # the router's count of them when it was last put off
 
 
 @dataclass(slots=True)

@@ -45,8 +45,8 @@ class Placer:
         self.before_booking: Callable[[Offer, Plan], None] | None = None
         self.on_note: Callable[[Note], None] | None = None  # for other routers, which pass it to `peers.apply`
         self._survey = Survey(fleet, rules, self.index)
-        self._holds = Holds()
-        self.peers = Peers(fleet, self._survey.remember, self._holds.prefill_ended)
+        self._holds = Holds(rules.kv_wall_frac)
+        self.peers = Peers(fleet, self._survey.remember, self._holds.leg_ended)
         self._learner = Learner(self.index)
         self._offers = Offers(self._survey, rules, shortlisted=policy.shortlisted)
         self._pools: dict[str | None, Pools] = {}
@@ -145,7 +145,7 @@ class Placer:
                 self._learner.handed_off(leg, now - max(booking.sent_at, placement.prefill.booking.ended_at))
         leg.engine.ledger.first_token(booking, now)
         if booking.uncached_tokens:
-            self._holds.prefill_ended()
+            self._holds.leg_ended()
         leg.prefilled_before_s = leg.engine.ledger.prefilled_s - _backlog_s(leg.engine)
         if self.on_note is not None:
             self.on_note(Started(booking.id))
@@ -195,10 +195,11 @@ class Placer:
         return Assignment(engine, booking, target)
 
     def _release(self, assignment: Assignment, now: float) -> None:
-        if self.on_note is not None and assignment.booking.ended_at is None:
+        if assignment.booking.ended_at is not None:
+            return
+        if self.on_note is not None:
             self.on_note(Ended(assignment.booking.id))
-        if assignment.booking.uncached_tokens and assignment.booking.ended_at is None:
-            self._holds.prefill_ended()
+        self._holds.leg_ended()
         assignment.engine.ledger.release(assignment.booking, now)
 
     def _remember(self, engine: Engine, demand: Demand, now: float) -> None:

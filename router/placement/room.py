@@ -4,7 +4,7 @@ from router.placement.demand import Demand
 from router.placement.offer import Candidate, Offer, Rules
 from router.placement.pools import can_split
 
-_FULL_FRAC = 1.0
+_LARGEST_CLAIM_FRAC = 0.1  # the engine itself queues a hand-off until the rest is free, and renews its lease
 
 
 def keep_those_with_room(offer: Offer) -> bool:
@@ -39,4 +39,4 @@ def _has_room(c: Candidate) -> bool:
     capacity_tokens = c.engine.capacity_tokens
     if c.load.source == "ledger" or c.load.kv_used_frac is None or not capacity_tokens or not c.load.requests:
         return True
-    return c.load.kv_used_frac + min(c.uncached_tokens / capacity_tokens, 0.5) <= _FULL_FRAC
+    return c.load.kv_used_frac + min(c.uncached_tokens / capacity_tokens, _LARGEST_CLAIM_FRAC) <= 1
