@@ -10,45 +10,53 @@ from router.fleet.speed import Speed
 def shadow_load(ledger: Ledger, capacity_tokens: int | None, now: float) -> Load:
     waiting = len(ledger.awaiting_token)
     held_tokens = ledger.prompt_tokens + ledger.generated_tokens
-    load = Load("ledger", len(ledger.open) - waiting, waiting, ongoing_tokens=held_tokens - ledger.prefill_leg_tokens)
+    load = Load("ledger", len(ledger.open) - waiting, waiting)
     load.at, load.streams = now, len(ledger.open) - ledger.prefill_legs
-    _add_handoffs(load, ledger, now)
+    load.ongoing_tokens = held_tokens - ledger.prefill_leg_tokens
+    if waiting:
+        _add_handoffs(load, ledger, now)
+        _add_own_prefills(load, ledger, {}, now)
     if capacity_tokens:
         load.kv_used_frac = (held_tokens - load.promised_tokens) / capacity_tokens
-    _add_own_prefills(load, ledger, {}, now)
     return load
 
 
 def reported_load(report: Report, ledger: Ledger, speed: Speed, capacity_tokens: int | None, now: float) -> Load:
     state = report.state
-    gone = [booking for booking in ledger.ended.values() if booking.acknowledged_at is not None]
-    coming = ledger.unacknowledged.values()
-    started = sum([booking.first_token_at is not None for booking in coming])
-    running = state.num_running + started - len(gone)
-    waiting = state.num_waiting + len(coming) - started + min(running, 0)
-    load = Load(report.source, max(running, 0), max(waiting, 0), state.gpu_kv_used_frac, age_s=now - report.received_at)
-    load.at, load.streams = now, max(load.requests - ledger.prefill_legs, 0)
-
-    # A finished prefill leg keeps its blocks until the decode engine has read them.
-    change = sum([b.held_tokens for b in coming if b.leg != "prefill"])
-    change -= sum([b.held_tokens for b in gone if b.leg != "prefill"])
-    if state.ongoing_decode_tokens is None:
-        load.ongoing_tokens = ledger.prompt_tokens + ledger.generated_tokens - ledger.prefill_leg_tokens
-    else:
-        load.ongoing_tokens = max(state.ongoing_decode_tokens + change, 0)
-    _add_handoffs(load, ledger, now)
-    decoding_tokens = load.ongoing_tokens
-    _add_prefills(load, report, ledger, speed, now)
-    if capacity_tokens:
-        needed_frac = (load.ongoing_tokens - load.promised_tokens) / capacity_tokens
-        if load.kv_used_frac is None:
-            load.kv_used_frac = needed_frac
+    running, waiting, new_tokens = state.num_running - ledger.gone, state.num_waiting, -ledger.gone_tokens
+    for booking in ledger.unacknowledged.values():
+        if booking.first_token_at is None:
+            waiting += 1
         else:
-            # A request that awaits its KV may or may not have its blocks yet.
-            used_frac = max(load.kv_used_frac + (change - load.promised_tokens) / capacity_tokens, 0.0)
-            receiving_frac = (load.ongoing_tokens - decoding_tokens) / capacity_tokens
-            load.kv_used_frac = min(max(used_frac, needed_frac), used_frac + receiving_frac)
+            running += 1
+        if booking.leg != "prefill":
+            new_tokens += booking.prompt_tokens + booking.generated
+    if running < 0:
+        running, waiting = 0, max(waiting + running, 0)
+    load = Load(report.source, running, waiting, state.gpu_kv_used_frac)
+    load.at, load.age_s = now, now - report.received_at
+    load.streams = max(running + waiting - ledger.prefill_legs, 0)
+    if state.ongoing_decode_tokens is None:
+        decoding_tokens = ledger.prompt_tokens + ledger.generated_tokens - ledger.prefill_leg_tokens
+    else:
+        decoding_tokens = max(state.ongoing_decode_tokens + new_tokens, 0)
+    load.ongoing_tokens = decoding_tokens
+    if ledger.awaiting_token or state.prefills or state.max_prefill_remaining or state.pending_prefill_tokens:
+        _add_handoffs(load, ledger, now)
+        _add_prefills(load, report, ledger, speed, now)
+    if capacity_tokens:
+        _correct_kv(load, new_tokens, load.ongoing_tokens - decoding_tokens, capacity_tokens)
     return load
+
+
+def _correct_kv(load: Load, new_tokens: int, receiving_tokens: int, capacity_tokens: int) -> None:
+    needed_frac = (load.ongoing_tokens - load.promised_tokens) / capacity_tokens
+    if load.kv_used_frac is None:
+        load.kv_used_frac = needed_frac
+        return
+    load.kv_used_frac = used_frac = max(load.kv_used_frac + (new_tokens - load.promised_tokens) / capacity_tokens, 0.0)
+    if receiving_tokens:  # which may or may not have their blocks yet
+        load.kv_used_frac = min(max(used_frac, needed_frac), used_frac + receiving_tokens / capacity_tokens)
 
 
 def _add_handoffs(load: Load, ledger: Ledger, now: float) -> None:

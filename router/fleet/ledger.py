@@ -8,7 +8,6 @@ takes requests in only between steps, so a heartbeat acknowledges nothing.
 
 from engine_state.record import MAX_LISTED
 from router.fleet.booking import Booking, booking_id
-from router.fleet.pace import Pace
 from router.fleet.reports import Report
 
 # A record is older than it looks by the feed's delay, which the router can't measure. Where the record lists every
@@ -24,10 +23,10 @@ class Ledger:
         self.awaiting_token: dict[str, Booking] = {}  # in order of booking
         self.unacknowledged: dict[str, Booking] = {}
         self.ended: dict[str, Booking] = {}  # until a record shows them finished
+        self.gone = self.gone_tokens = 0  # those of them that records still count, and the KV that they gave back
         self.prompt_tokens = 0
         self.prefill_legs = 0
         self.prefill_leg_tokens = 0
-        self.prefill_pace = Pace()
         self.prefilled_s = 0.0  # all the prefill time that was ever booked
         self.generated_tokens = 0  # as of the last tick
         self.last_token_at = float("-inf")
@@ -38,7 +37,6 @@ class Ledger:
         self._count(booking, +1)
         if booking.uncached_tokens:
             self.prefilled_s += booking.prefill_s
-            self.prefill_pace.add(booking.prefill_s, booking.booked_at)
 
     def first_token(self, booking: Booking, now: float) -> None:
         self.last_token_at = now
@@ -58,12 +56,14 @@ class Ledger:
             self.generated_tokens = 0
         if booking.sent_at is not None and not booking.lost:
             self.ended[booking.id] = booking
+            self._count_gone(booking, +1)
             if len(self.ended) > _MAX_ENDED:
-                del self.ended[next(iter(self.ended))]
+                self._count_gone(self.ended.pop(next(iter(self.ended))), -1)
 
     def lose_all(self, sent_before: float, now: float) -> None:
         """The engine restarted: what its last life was sent is gone."""
         self.ended.clear()
+        self.gone = self.gone_tokens = 0
         for booking in [b for b in self.open.values() if b.sent_at is not None and b.sent_at <= sent_before]:
             booking.lost = True
             self.release(booking, now)
@@ -97,9 +97,10 @@ class Ledger:
         finished_until = report.sampled_at - _delay_s(state.finished_requests)
         for booking in list(self.ended.values()):
             if (booking.ended_at or 0.0) < finished_until or booking.id in finished:
-                del self.ended[booking.id]
+                self._count_gone(self.ended.pop(booking.id), -1)
             elif booking.acknowledged_at is None and booking.id in listed:
                 booking.acknowledged_at = now
+                self._count_gone(booking, +1)
 
     def find(self, engine_request_id: str) -> Booking | None:
         key = booking_id(engine_request_id)
@@ -110,6 +111,14 @@ class Ledger:
             booking.first_token_at = now
             if booking.uncached_tokens:
                 self.last_prefill_at = now
+
+    def _count_gone(self, booking: Booking, sign: int) -> None:
+        """A finished prefill leg keeps its blocks until the decode engine has read them."""
+        if booking.acknowledged_at is not None:
+            self.gone += sign
+            self.gone_tokens = (
+                self.gone_tokens + sign * booking.held_tokens * (booking.leg != "prefill") if self.gone else 0
+            )
 
     def _count(self, booking: Booking, sign: int) -> None:
         self.prompt_tokens += sign * booking.prompt_tokens

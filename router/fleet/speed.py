@@ -13,12 +13,13 @@ _OWN_MEMORY_SAMPLES = 40
 _PULL_SAMPLES = 10  # an engine needs this many of its own to be half believed
 _FADE_SAMPLES = 3000  # of the others', after which an engine that gets no traffic is given another chance
 _WORST_RATIO = 4.0
+_SAMPLE_EVERY_S = 0.02
 
 
 def prefill_terms(prompt_tokens: float, uncached_tokens: float) -> Terms:
     """Overhead, work for each token, and attention over the context."""
     linear_s = uncached_tokens / 15_000
-    return 0.03, linear_s, linear_s * max(prompt_tokens - uncached_tokens / 2, 0.0) / 16_000
+    return 0.03, linear_s, linear_s * (prompt_tokens - uncached_tokens / 2) / 16_000
 
 
 def step_terms(streams: float, context_tokens: float) -> Terms:
@@ -39,11 +40,19 @@ class Fit:
         self.samples = 0
         self.mean_s = 0.0
         self._mean_guess_s = 0.0
+        self._next_sample_at = 0.0
         self._rows = [[0.0] * 4 for _ in range(3)]  # the normal equations, as running means
 
     def seconds(self, terms: Terms) -> float:
         weights = self.weights
         return weights[0] * terms[0] + weights[1] * terms[1] + weights[2] * terms[2]
+
+    def wants_sample(self, now: float) -> bool:
+        """Once it has settled, a few samples a second are enough, and each one costs CPU."""
+        if now < self._next_sample_at and self.samples > _MEMORY_SAMPLES:
+            return False
+        self._next_sample_at = now + _SAMPLE_EVERY_S
+        return True
 
     def learn(self, terms: Terms, seconds: float) -> None:
         if self.samples:
@@ -75,7 +84,8 @@ class Rate:
 
     def seconds(self, terms: Terms) -> float:
         fit = self.fit
-        return fit.seconds(terms) * (1 + self._bias / (1 + (fit.samples - self._learned_at_sample) / _FADE_SAMPLES))
+        weights, faded = fit.weights, 1 + (fit.samples - self._learned_at_sample) / _FADE_SAMPLES
+        return (weights[0] * terms[0] + weights[1] * terms[1] + weights[2] * terms[2]) * (1 + self._bias / faded)
 
     def learn(self, terms: Terms, seconds: float) -> None:
         self.fit.learn(terms, seconds)

@@ -7,10 +7,10 @@ from math import log
 
 from router.placement.demand import Demand
 from router.placement.offer import Candidate
+from router.placement.residents import held_turn_s
 
 Terms = dict[str, float]
 
-_BUSIEST_FRAC = 0.8
 _SESSION_HINT_FRAC = 0.1
 _PREEMPTION_LIFETIMES = 2.0  # the stream that loses its blocks waits for room again, and others wait behind it
 _UNKNOWN_GROWTH_FRAC = 0.1
@@ -19,11 +19,12 @@ _UNKNOWN_GROWTH_FRAC = 0.1
 def prefill_terms(demand: Demand, c: Candidate) -> Terms:
     own_s = c.prefill_s
     terms = {"queue": c.load.prefill_backlog_s, "prefill": own_s * (1 - _SESSION_HINT_FRAC * c.home)}
+    terms["later_requests"] = own_s
     if c.engine.role != "prefill":
         terms["held_streams"] = c.load.streams * own_s
     if c.residents:
         between_turns = max(c.residents - c.load.streams - c.home, 0.0)
-        terms["held_turns"] = between_turns * own_s * own_s / (own_s + demand.turn_gap_s)
+        terms["held_turns"] = between_turns * held_turn_s(own_s, demand.turn_gap_s)
         terms["evictions"] = _evictions_s(c)
     return terms
 
@@ -34,8 +35,9 @@ def decode_terms(demand: Demand, c: Candidate) -> Terms:
     slowdown_s = step_s - speed.step_s(load.streams, load.ongoing_tokens)
     decode_s = output_tokens * step_s
     return {
-        "decode": decode_s / (1 - min(c.engine.ledger.prefill_pace.busy_frac(load.at), _BUSIEST_FRAC)),
+        "decode": decode_s,
         "slowed_streams": output_tokens * slowdown_s * load.streams,
+        "exposure": c.exposure_s,
         "kv_pressure": decode_s * _kv_pressure(demand, c),
     }
 

@@ -46,6 +46,8 @@ class Learner:
         booking, ledger = leg.booking, leg.engine.ledger
         if booking.sent_at is None or leg.seen is None or leg.seen.load.foreign_prefill_tokens:
             return
+        if not leg.engine.speed.fits.prefill.wants_sample(now):
+            return
         uncached_tokens = booking.uncached_tokens
         if usage.cached_tokens is not None and usage.prompt_tokens:
             uncached_tokens = round(booking.prompt_tokens * max(1 - usage.cached_tokens / usage.prompt_tokens, 0))
@@ -57,9 +59,15 @@ class Learner:
             expected_tokens = usage.prompt_tokens * leg.seen.cached_tokens / max(leg.booking.prompt_tokens, 1)
             self._index.correct(leg.engine, usage.prompt_tokens, expected_tokens, usage.cached_tokens)
 
-    def handed_off(self, leg: Assignment, seconds: float) -> None:
-        if leg.seen is not None and not (leg.seen.load.pending_prefill_tokens or leg.seen.full):
-            leg.engine.speed.handoff.learn(handoff_terms(leg.seen.uncached_tokens + leg.seen.cold_tokens), seconds)
+    def handed_off(self, leg: Assignment, began_at: float, now: float) -> None:
+        seen, rate = leg.seen, leg.engine.speed.handoff
+        if seen is not None and not (seen.load.pending_prefill_tokens or seen.full) and rate.fit.wants_sample(now):
+            rate.learn(handoff_terms(seen.uncached_tokens + seen.cold_tokens), now - began_at)
+
+    def streaming(self, leg: Assignment) -> None:
+        ledger = leg.engine.ledger
+        ahead_s = sum([booking.prefill_s for booking in ledger.awaiting_token.values() if booking.uncached_tokens])
+        leg.prefilled_before_s = ledger.prefilled_s - ahead_s
 
     def answered(self, leg: Assignment, demand: Demand, now: float, usage: Usage) -> None:
         booking, speed = leg.booking, leg.engine.speed
@@ -73,6 +81,8 @@ class Learner:
                 samples + 1,
                 mean + (output_tokens - mean) / min(samples + 1, _OUTPUT_MEMORY_SAMPLES),
             )
+        if not speed.fits.step.wants_sample(now):
+            return
         load = leg.seen.load
         steps = step_terms(load.streams + 1, load.ongoing_tokens + booking.prompt_tokens + output_tokens / 2)
         if not booking.streamed:

@@ -35,7 +35,12 @@ class Candidate:
     home: bool = False  # the session's last request ran here
     prefill_s: float = 0.0  # of the uncached tokens, with the reload
     residents: float = 0.0  # conversations that are expected back for their cache
+    exposure_s: float = 0.0  # what long prefills will cost a conversation that settles here
     resident_frac: float = 0.0  # their share of the cache
+
+    @property
+    def past_threshold(self) -> bool:
+        return self.stalled or self.full
 
     def explain(self, leg: Leg, terms: Mapping[str, float]) -> None:
         """Notes what the policy made of this engine for that leg, for the decision log."""

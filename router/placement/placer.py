@@ -23,6 +23,7 @@ from router.placement.survey import Survey
 from router.placement.tiers import Hit
 
 _MAX_MODELS = 1024
+_NO_NEWS_S = 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -67,7 +68,8 @@ class Placer:
             for engine in self.fleet:
                 self._learner.enrol(engine)
         if model not in self._pools:
-            self._pools[model] = Pools.of([e for e in self.fleet if e.serves(model)], self.rules, model)
+            engines = [engine for engine in self.fleet if engine.serves(model)]
+            self._pools[model] = Pools.of(engines, self.rules, len({e.family(model) for e in engines}) > 1)
         return self._pools[model]
 
     def place(
@@ -123,7 +125,7 @@ class Placer:
         self._learner.cache_reported(source, usage)
         source.engine.ledger.first_token(source.booking, now)
         self._release(source, now)
-        if planned.booking.sent_at is not None:
+        if planned.booking.sent_at is not None or _is_still_good(planned, now, avoid):
             return
         pools = self.pools(demand.model)
         if len(pools.decode) == 1 and pools.decode[0] is planned.engine:
@@ -142,11 +144,11 @@ class Placer:
             if placement.prefill is None:
                 self._learner.prefilled(leg, now, Usage())
             elif placement.prefill.booking.ended_at is not None:
-                self._learner.handed_off(leg, now - max(booking.sent_at, placement.prefill.booking.ended_at))
+                self._learner.handed_off(leg, max(booking.sent_at, placement.prefill.booking.ended_at), now)
         leg.engine.ledger.first_token(booking, now)
         if booking.uncached_tokens:
             self._holds.leg_ended()
-        leg.prefilled_before_s = leg.engine.ledger.prefilled_s - _backlog_s(leg.engine)
+        self._learner.streaming(leg)
         if self.on_note is not None:
             self.on_note(Started(booking.id))
         if booking.leg == "decode":
@@ -209,5 +211,9 @@ class Placer:
             self.on_note(Cached(engine.name, demand.prompt_tokens, demand.session_key, keys, ends))
 
 
-def _backlog_s(engine: Engine) -> float:
-    return sum([b.prefill_s for b in engine.ledger.awaiting_token.values() if b.uncached_tokens])
+def _is_still_good(planned: Assignment, now: float, avoid: Collection[Engine]) -> bool:
+    """After a very short prefill, with no word from the engine since, there is nothing new to choose by."""
+    engine, booked_at = planned.engine, planned.booking.booked_at
+    if now - booked_at > _NO_NEWS_S or (engine.report is not None and engine.report.received_at >= booked_at):
+        return False
+    return engine.health.status == "up" and not engine.draining and engine not in avoid

@@ -22,7 +22,7 @@ class Pools:
     several_families: bool = False  # KV can't pass between every two of them
 
     @classmethod
-    def of(cls, engines: Sequence[Engine], rules: Rules, model: str | None) -> "Pools":
+    def of(cls, engines: Sequence[Engine], rules: Rules, several_families: bool) -> "Pools":
         by_role: dict[str, list[Engine]] = {}
         for engine in engines:
             by_role.setdefault(engine.role, []).append(engine)
@@ -37,7 +37,7 @@ class Pools:
             alone=alone,
             members=set(engines),
             by_role=by_role,
-            several_families=len({e.family(model) for e in engines}) > 1,
+            several_families=several_families,
         )
 
 

@@ -30,25 +30,21 @@ class PrefixIndex:
         self._holders: dict[str, PromptLru[tuple[Engine, ...]]] = {}
         self._size_factors: dict[Engine, float] = {}
 
-    def match(self, demand: Demand, engines: Iterable[Engine]) -> dict[Engine, Depths]:
+    def match(self, demand: Demand, engines: Iterable[Engine]) -> dict[Engine, dict[str, int]]:
         """For those of the engines that hold any of the prompt."""
-        found: dict[Engine, Depths] = {}
+        found: dict[Engine, dict[str, int]] = {}
         if not demand.prefix.keys:
             return found
+        keys = demand.prefix.keys
         set_rule = self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*")
         for engine in engines:
-            state = described(engine)
-            rule = set_rule or (state.prefix_reuse if state else None)
-            caches = self._caches.get(engine, {})
+            state, caches = described(engine), self._caches.get(engine, {})
             if state and state.tiers and any(tier.name == SHARED for tier in state.tiers):
                 caches = {**caches, SHARED: self._shared}
-            depths = {
-                tier: _reusable(path, demand, rule)
-                for tier, cache in caches.items()
-                if (path := cache.path(demand.prefix.keys))
-            }
-            if depths:
-                found[engine] = depths
+            for tier, cache in caches.items():
+                if keys[0] in cache.by_first_key:
+                    rule = set_rule or (state.prefix_reuse if state else None)
+                    found.setdefault(engine, {})[tier] = _reusable(cache.path(keys), demand, rule)
         return found
 
     def insert(self, engine: Engine, demand: Demand, now: float) -> None:
@@ -103,7 +99,8 @@ class PrefixIndex:
             everyone: list[PromptLru[Any]] = [self._shared, *self._holders.values(), *own]
             largest = max(everyone, key=lambda each: each.bytes)
             self._shrink(largest, self._max_bytes - largest.bytes // 16)
-        self._shrink(cache, self._max_bytes)
+        if self.bytes > self._max_bytes:
+            self._shrink(cache, self._max_bytes)
 
     def _shrink(self, cache: PromptLru[Any], total_bytes: int) -> None:
         others_bytes = self.bytes - cache.bytes
@@ -125,5 +122,5 @@ def _reusable(path: list[tuple[Run[float], int]], demand: Demand, rule: str | No
         return prompt_end
     tokens = max(ends[depth - 1], prompt_end)
     if rule and (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
-        return tokens - tokens % int(interval)
+        return max(tokens - tokens % int(interval), prompt_end)
     return tokens

@@ -33,7 +33,7 @@ class PromptLru(Generic[T]):
     def __init__(self) -> None:
         self.tokens = 0
         self.bytes = 0
-        self._by_first_key: dict[int, Run[T]] = {}
+        self.by_first_key: dict[int, Run[T]] = {}
         self._order: OrderedDict[Run[T], None] = OrderedDict()
 
     def __iter__(self) -> Iterator[Run[T]]:
@@ -43,7 +43,7 @@ class PromptLru(Generic[T]):
     def path(self, keys: Sequence[int]) -> list[tuple[Run[T], int]]:
         """The runs that hold a prompt's leading blocks, each with how many it holds."""
         path, depth = [], 0
-        while depth < len(keys) and (run := self._by_first_key.get(keys[depth])):
+        while depth < len(keys) and (run := self.by_first_key.get(keys[depth])):
             own, low = run.keys, 1
             high = min(len(own), len(keys) - depth)
             middle = high - 1
@@ -59,16 +59,16 @@ class PromptLru(Generic[T]):
             return
         for run, shared in self.path(prefix.keys):
             self._count(run, -1)
-            del self._by_first_key[run.keys[0]]
+            del self.by_first_key[run.keys[0]]
             if shared == len(run.keys):
                 del self._order[run]
                 continue
             run.start = run.ends[shared - 1]
             run.keys, run.ends = run.keys[shared:], run.ends[shared:]
-            self._by_first_key[run.keys[0]] = run
+            self.by_first_key[run.keys[0]] = run
             self._count(run, +1)
         run = Run(array("Q", prefix.keys), array("Q", prefix.ends), 0, max(tokens, prefix.ends[-1]), tag)
-        self._by_first_key[run.keys[0]] = run
+        self.by_first_key[run.keys[0]] = run
         self._order[run] = None
         self._count(run, +1)
 
@@ -86,7 +86,7 @@ class PromptLru(Generic[T]):
 
     def drop_oldest(self) -> None:
         run, _ = self._order.popitem(last=False)
-        del self._by_first_key[run.keys[0]]
+        del self.by_first_key[run.keys[0]]
         self._count(run, -1)
 
     def _count(self, run: Run[T], sign: int) -> None:

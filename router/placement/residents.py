@@ -3,14 +3,18 @@
 A conversation is known by its session, or else by the last block of its latest prompt, which the next one contains.
 """
 
+from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from router.fleet.engine import Engine
 from router.placement.demand import Demand
+from router.placement.offer import Candidate
 
 _MAX_CONVERSATIONS = 30_000
 _MEMORY_SAMPLES = 200
+_NEGLIGIBLE_ENGINES = 0.05
 _ABSENT_GAPS = 2  # a conversation that is away for longer is taken to be over
 
 
@@ -36,6 +40,7 @@ class Residents:
         self.gap_s = 0.0  # the mean time from one turn's start to the next's
         self.return_frac = 0.0  # of requests, those that continue a conversation
         self._turns = self._returns = 0
+        self._stall_s = self._between_turns_s = self._last_turn_at = 0.0
         self._latest: OrderedDict[int, _Visit] = OrderedDict()
         self._households: dict[Engine, _Household] = {}
 
@@ -49,7 +54,8 @@ class Residents:
         if before is not None and before.engine in self._households:
             self._households[before.engine].leave(old_key)
         if before is None or before.tokens != demand.prompt_tokens:
-            self._learn(None if before is None else now - before.at)
+            new_tokens = max(demand.prompt_tokens - (before.tokens if before else 0), 1)
+            self._learn(before, engine.speed.prefill_s(demand.prompt_tokens, new_tokens), now)
         household = self._households.get(engine) or self._households.setdefault(engine, _Household())
         self._latest[key] = household.visits[key] = _Visit(engine, now, demand.prompt_tokens)
         household.tokens += demand.prompt_tokens
@@ -70,13 +76,40 @@ class Residents:
             household.leave(key)
         return len(household.visits) * self.return_frac, household.tokens * self.return_frac
 
+    def expose(self, hosts: Sequence[Candidate]) -> None:
+        """Long prefills go to the emptiest engines, so a conversation that settles on one of those will be held up.
+
+        As many engines count as such prefills keep busy. That is what keeps them empty.
+        """
+        if not (self.gap_s and self._between_turns_s and self._households):
+            return
+        stalled_engines = self._stall_s / self._between_turns_s * min(len(hosts) / len(self._households), 1.0)
+        if stalled_engines < _NEGLIGIBLE_ENGINES:
+            return
+        others = [c.residents - self.return_frac * c.home for c in hosts]
+        ranked = sorted(others)
+        for c, count in zip(hosts, others, strict=True):
+            as_empty = bisect_right(ranked, count + self.return_frac / 2) - 1
+            c.exposure_s = self.gap_s * self.return_frac * min(max(stalled_engines - as_empty, 0.0), 1.0)
+
     def forget(self, engine: Engine) -> None:
         self._households.pop(engine, None)
 
-    def _learn(self, gap_s: float | None) -> None:
+    def _learn(self, before: _Visit | None, prefill_s: float, now: float) -> None:
         self._turns += 1
-        self.return_frac += ((gap_s is not None) - self.return_frac) / min(self._turns, _MEMORY_SAMPLES)
-        if gap_s is not None:
+        share = 1 / min(self._turns, _MEMORY_SAMPLES)
+        self.return_frac += share * ((before is not None) - self.return_frac)
+        self._stall_s += share * (held_turn_s(prefill_s, self.gap_s) - self._stall_s)
+        self._between_turns_s += share * (
+            (now - self._last_turn_at if self._turns > 1 else 0.0) - self._between_turns_s
+        )
+        self._last_turn_at = now
+        if before is not None:
             self._returns += 1
-            gap_s = min(gap_s, 4 * self.gap_s or gap_s)
+            gap_s = min(now - before.at, 4 * self.gap_s or now - before.at)
             self.gap_s += (gap_s - self.gap_s) / min(self._returns, _MEMORY_SAMPLES)
+
+
+def held_turn_s(prefill_s: float, gap_s: float) -> float:
+    """What a prefill is expected to delay one conversation that is between turns: all of a long one, none of a short."""
+    return prefill_s * prefill_s / (prefill_s + gap_s)

@@ -9,9 +9,10 @@ _LARGEST_CLAIM_FRAC = 0.1  # the engine itself queues a hand-off until the rest 
 
 def keep_those_with_room(offer: Offer) -> bool:
     """False if the request has to wait."""
-    offer.without_room = [c for c in dict.fromkeys((*offer.decode, *offer.local)) if not _has_room(c)]
-    if not offer.without_room:
+    tight = [c for c in (*offer.decode, *offer.local) if (c.load.kv_used_frac or 0.0) > 1 - _LARGEST_CLAIM_FRAC]
+    if not tight:
         return bool(offer.decode or offer.local)
+    offer.without_room = [c for c in dict.fromkeys(tight) if not _has_room(c)]
     offer.decode = [c for c in offer.decode if c not in offer.without_room]
     if not can_split([c.engine for c in offer.prefill], [c.engine for c in offer.decode]):
         offer.prefill = offer.decode = ()

@@ -1,7 +1,7 @@
 """Gathers what is known of some engines into an offer: their load, their caches and the session's home."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
 
 from router.fleet.engine import Engine
@@ -12,10 +12,11 @@ from router.placement.offer import Candidate, Offer, Rules
 from router.placement.pools import LARGE_POOL, Pools
 from router.placement.prefix_index import ExactIndex, PrefixIndex
 from router.placement.residents import Residents
-from router.placement.tiers import MISS, Hit, priced
+from router.placement.tiers import MISS, Depths, Hit, priced
 
 _HOSTS = ("mixed", "replica")  # the roles that both prefill and decode for a conversation
-_DRAWN = 8
+_DRAWN = {"decode": 3}  # it is chosen again from others when prefill ends
+_DRAWN_BY_DEFAULT = 6
 _MAX_SESSIONS = 30_000
 
 
@@ -34,18 +35,21 @@ class Survey:
         hits, homes = self.hits(demand, engines), self._homes.get(demand.session_key, ())
         demand.turn_gap_s = self._residents.gap_s
         found = {e: self.candidate(e, e.load(now), demand, hits.get(e, MISS), e in homes) for e in engines}
+        if demand.turn_gap_s:
+            self._residents.expose([c for c in found.values() if c.engine.role in _HOSTS])
         return Offer(demand, now, *[[found[engine] for engine in pool] for pool in pools])
 
     def hits(self, demand: Demand, engines: Sequence[Engine]) -> dict[Engine, Hit]:
-        depths = self._index.match(demand, engines)
+        depths: Mapping[Engine, Depths] = self._index.match(demand, engines)
         if self.exact is not None:
-            depths.update(self.exact.match(demand, engines))
+            depths = {**depths, **self.exact.match(demand, engines)}
         return {engine: priced(engine, each) for engine, each in depths.items()}
 
     def candidate(self, engine: Engine, load: Load, demand: Demand, hit: Hit, home: bool) -> Candidate:
         stalled = load.max_prefill_remaining >= self._rules.big_prefill_tokens
         full = (load.kv_used_frac or 0.0) >= self._rules.kv_wall_frac
-        cached, uncached = min(hit.tokens, demand.prompt_tokens), max(demand.prompt_tokens - hit.tokens, 1)
+        cached = hit.tokens if hit.tokens < demand.prompt_tokens else demand.prompt_tokens
+        uncached = demand.prompt_tokens - cached or 1
         prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached) + hit.reload_s
         c = Candidate(
             engine, load, cached, uncached, stalled, full, None, hit.cold_tokens, hit.reload_s, home, prefill_s
@@ -88,5 +92,7 @@ class Survey:
             if len(engines) <= LARGE_POOL:
                 chosen += engines
             else:
-                chosen += self._index.holders(role, demand) + self._random.sample(engines, _DRAWN)
-        return Pools.of([e for e in dict.fromkeys(chosen) if e in pools.members], self._rules, demand.model)
+                chosen += self._index.holders(role, demand) + self._random.sample(
+                    engines, _DRAWN.get(role, _DRAWN_BY_DEFAULT)
+                )
+        return Pools.of([e for e in dict.fromkeys(chosen) if e in pools.members], self._rules, pools.several_families)

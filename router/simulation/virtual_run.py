@@ -16,6 +16,7 @@ from router.simulation.virtual_router import Call, VirtualRouter, demand_of
 from router.simulation.workloads import Conversation, OutsideRequest, Workload
 
 _TICK_S = 0.1
+_HEARTBEAT_S = 0.5
 _NOTE_DELAY_S = 0.01  # from one router to the others
 
 
@@ -26,6 +27,7 @@ class VirtualRun:
         self._workload = workload
         self._trial = trial
         self._on_request = on_request
+        self._published: dict[Engine, object] = {}
         self._random = Random(trial.seed)
         self._open_conversations = len(workload.conversations)
         block_size, token_bytes = trial.engine.block_size, trial.engine.hardware.kv_bytes_per_token
@@ -100,9 +102,15 @@ class VirtualRun:
     def _publish(self, feed: Feed) -> None:
         now, arrivals_s = self.clock.now(), max(self._workload.conversations[-1].start_s, 1.0) / self._trial.speed
         if self._open_conversations and now < feed.lost_at_frac * arrivals_s:
-            records = [(name, engine.state()) for name, engine in self.engines.items()]
-            self.clock.call_at(now + feed.delay_s, partial(self._deliver, records))
+            if records := [(name, each.state()) for name, each in self.engines.items() if self._has_news(each, now)]:
+                self.clock.call_at(now + feed.delay_s, partial(self._deliver, records))
             self.clock.call_at(now + feed.period_s, partial(self._publish, feed))
+
+    def _has_news(self, engine: Engine, now: float) -> bool:
+        """Most records repeat the last, and reading them all would take most of a run's time."""
+        news = engine.counters.steps, engine.scheduler.num_waiting, len(engine.scheduler.running), now // _HEARTBEAT_S
+        before, self._published[engine] = self._published.get(engine), news
+        return news != before
 
     def _deliver(self, records: list[tuple[str, EngineState]]) -> None:
         for router in self.routers:
