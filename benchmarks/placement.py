@@ -68,7 +68,9 @@ def feed() -> Runs:
         trial = trial_of(scenario)
         runs = {f"cost, feed {name}": replace(trial, feed=FEEDS[name]) for name in ("off", "on", "delayed", "lost")}
         for policy in ("lexicographic", "lmetric"):
-            runs |= {f"{policy}, feed {name}": replace(trial, policy=policy, feed=FEEDS[name]) for name in ("off", "on")}
+            runs |= {
+                f"{policy}, feed {name}": replace(trial, policy=policy, feed=FEEDS[name]) for name in ("off", "on")
+            }
         yield scenario, runs
 
 
@@ -129,7 +131,9 @@ class Bench:
     def _figures(self, scenario: Scenario, trial: Trial) -> list[float]:
         summaries = []
         for seed in self._seeds:
-            spec = scenario.spec(self._traces, seed) if scenario.workload.trace else replace(scenario.workload, seed=seed)
+            spec = (
+                scenario.spec(self._traces, seed) if scenario.workload.trace else replace(scenario.workload, seed=seed)
+            )
             if (key := repr((spec, trial))) not in self._finished:
                 run = VirtualRun(self._workload(spec), replace(trial, seed=seed))
                 self._finished[key] = run.run(trial.policy, scenario.objective)

@@ -15,6 +15,7 @@ from router.placement.offer import Candidate
 _MAX_CONVERSATIONS = 30_000
 _MEMORY_SAMPLES = 200
 _NEGLIGIBLE_ENGINES = 0.05
+_LONG_PREFILL_GAPS = 0.1
 _ABSENT_GAPS = 2  # a conversation that is away for longer is taken to be over
 
 
@@ -99,7 +100,8 @@ class Residents:
         self._turns += 1
         share = 1 / min(self._turns, _MEMORY_SAMPLES)
         self.return_frac += share * ((before is not None) - self.return_frac)
-        self._stall_s += share * (held_turn_s(prefill_s, self.gap_s) - self._stall_s)
+        is_long = 0 < _LONG_PREFILL_GAPS * self.gap_s < prefill_s
+        self._stall_s += share * (is_long * held_turn_s(prefill_s, self.gap_s) - self._stall_s)
         self._between_turns_s += share * (
             (now - self._last_turn_at if self._turns > 1 else 0.0) - self._between_turns_s
         )
@@ -111,5 +113,5 @@ class Residents:
 
 
 def held_turn_s(prefill_s: float, gap_s: float) -> float:
-    """What a prefill is expected to delay one conversation that is between turns: all of a long one, none of a short."""
+    """The expected delay to a conversation that is between turns: all of a long prefill, none of a short one."""
     return prefill_s * prefill_s / (prefill_s + gap_s)

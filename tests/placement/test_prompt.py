@@ -1,6 +1,5 @@
 import base64
 import json
-from os.path import commonprefix
 from random import Random
 
 import msgspec
@@ -19,7 +18,7 @@ def read(body, model="m", reader=None):
 
 
 def shared_blocks(a, b):
-    return len(commonprefix([list(a.prefix.keys), list(b.prefix.keys)]))
+    return len(set(a.prefix.keys) & set(b.prefix.keys))
 
 
 def user(content):
