@@ -1,9 +1,10 @@
 """Telemetry's CPU for a request, and how long its routes hold the loop: python -m benchmarks.telemetry_cost
 
-Requests are driven through the real placer with no sockets, and only the observer's calls are timed.
+Requests are driven through the real placer with no sockets, with telemetry and without. The figure is the difference.
 """
 
 import asyncio
+import itertools
 import statistics
 import tempfile
 import time
@@ -16,15 +17,17 @@ from typing import Any
 import prometheus_client
 
 from engine_state.record import EngineState
-from router.handoff.history import AttemptHistory, History
+from router.handoff.history import AttemptHistory, History, Observer
 from router.placement.demand import Demand, Prefix, Usage
 from router.service import Service
 from router.settings import Settings
 from router.telemetry.metrics import Metrics
+from router.telemetry.observer import Telemetry
 from router.telemetry.scrape import scrape
 from router.telemetry.status import status
 
-_REQUESTS = 1500
+_REQUESTS = 32
+_ROUNDS = 45
 _RUNS = 5
 
 
@@ -40,19 +43,17 @@ def _publish(service: Service) -> None:
     service.fleet.receive([(engine.name, state) for engine in service.fleet], time.monotonic())
 
 
-def _serve(service: Service, number: int, blocks: int) -> float:
-    """One streamed request with a hand-off. Returns the seconds spent in the observer."""
-    placer, observer, clock = service.placer, service.telemetry, time.perf_counter
+def _serve(service: Service, observer: Observer, number: int, blocks: int) -> None:
+    """One streamed request with a hand-off."""
+    placer = service.placer
     prefix = Prefix([hash((number, n)) % 2**64 for n in range(blocks)], [64 * (n + 1) for n in range(blocks)])
     demand, usage = Demand(64 * blocks, prefix, 16, "model"), Usage(64 * blocks, 0, 16)
     history = History(f"request-{number}", "/v1/completions", time.monotonic(), demand=demand)
     placement = placer.place(demand, time.monotonic())
     assert placement is not None and placement.prefill is not None
     history.attempts.append(attempt := AttemptHistory(placement))
-    started = clock()
     observer.began(history)
     observer.placed(history, attempt)
-    spent_s = clock() - started
     placer.sent(placement.prefill, time.monotonic())
     attempt.prefilled_at, attempt.prefill_usage = time.monotonic(), usage
     placer.prefilled(placement, time.monotonic(), usage)
@@ -60,15 +61,24 @@ def _serve(service: Service, number: int, blocks: int) -> float:
     attempt.first_token_at = time.monotonic()
     placer.finish(placement, time.monotonic(), usage)
     history.ended_at, history.outcome, history.status, history.usage = time.monotonic(), "ok", 200, usage
-    started = clock()
     observer.ended(history)
-    return spent_s + clock() - started
 
 
-def _request_us(engines: int, blocks: int, log: Path | None) -> float:
-    service = _service(engines, decision_log=log)
+def _report_requests(engines: int, blocks: int, log: Path) -> None:
+    service, numbers = _service(engines, decision_log=log), itertools.count()
     _publish(service)
-    return statistics.median(_serve(service, number, blocks) for number in range(_REQUESTS)) * 1e6
+    unlogged = Telemetry(service.settings.model_copy(update={"decision_log": None}), service.placer)
+    rounds = []
+    for _ in range(_ROUNDS):
+        costs_us = []
+        for observer in (Observer(), unlogged, service.telemetry):
+            started = time.thread_time()
+            for _ in range(_REQUESTS):
+                _serve(service, observer, next(numbers), blocks)
+            costs_us.append((time.thread_time() - started) / _REQUESTS * 1e6)
+        rounds.append((costs_us[0], costs_us[1] - costs_us[0], costs_us[2] - costs_us[0]))
+    rest, plain, logged = map(statistics.median, zip(*rounds[_ROUNDS // 3 :], strict=True))
+    print(f"{engines:7}  {blocks:13}  {rest:9.0f}  {plain:9.0f}  {logged:19.0f}")
 
 
 async def _held_ms(render: Callable[[], Awaitable[object]]) -> tuple[float, float]:
@@ -86,7 +96,7 @@ async def _report_routes(engines: int) -> None:
     service = _service(engines)
     _publish(service)
     for number in range(2 * engines):
-        _serve(service, number, 4)
+        _serve(service, service.telemetry, number, 4)
     for path, render in (("/metrics", scrape), ("/status", status)):
         runs = [await _held_ms(partial(render, service)) for _ in range(_RUNS)]
         total_ms, longest_ms = map(statistics.median, zip(*runs, strict=True))
@@ -104,11 +114,10 @@ def _report_library() -> None:
 
 
 def main() -> None:
-    print("engines  prefix blocks  µs a request  with --decision-log   (medians)")
+    print("µs of CPU for a request (medians)\nengines  prefix blocks  placement  telemetry  with --decision-log")
     with tempfile.TemporaryDirectory() as folder:
         for engines, blocks in ((4, 4), (4, 128), (1024, 4)):
-            plain, logged = (_request_us(engines, blocks, log) for log in (None, Path(folder, "log")))
-            print(f"{engines:7}  {blocks:13}  {plain:12.1f}  {logged:19.1f}")
+            _report_requests(engines, blocks, Path(folder, "log"))
     for engines in (8, 1024):
         asyncio.run(_report_routes(engines))
     _report_library()

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.1
+_BATCH = 16
 _TRACED_ROUTES = frozenset(path for path, route in ROUTES.items() if route.work != "none")
 
 
@@ -42,6 +43,7 @@ class Telemetry(Observer):
         self.recent = Recent()
         self.log = DecisionLog(settings.decision_log, store_dialects) if settings.decision_log else None
         self._fleet = placer.fleet
+        self._ended: list[History] = []
         self._trouble = TroubleLog()
         self._tracing = _tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self._rules = placer.rules
@@ -63,18 +65,18 @@ class Telemetry(Observer):
         self.recent.placed(history, Context(attempt, self.tally.left_out, comparison))
 
     def ended(self, history: History) -> None:
-        decision = self.recent.open.pop(history, None) or Decision(history)
-        try:
-            self.tally.ended(history)
-            if self.log is not None and history.demand is not None and history.route in _TRACED_ROUTES:
-                self.log.add(decision)
-            if self._tracing is not None:
-                self._tracing.ended(history)
-            if is_troubled(history):
-                self._trouble.note(history)
-            self.recent.keep(decision)
-        except Exception:  # the client is still to be sent the end of its answer
-            logger.exception("request %s couldn't be recorded", history.id)
+        self._ended.append(history)
+        if len(self._ended) >= _BATCH:
+            self.record_ended()
+
+    def record_ended(self) -> None:
+        """Call before reading anything. Ends are recorded in batches, which keeps the code in the CPU's caches."""
+        batch, self._ended = self._ended, []
+        for history in batch:
+            try:
+                self._record(history)
+            except Exception:  # it may be running in another request's task
+                logger.exception("request %s couldn't be recorded", history.id)
 
     def unclaimed(self, source: Engine, release: Release) -> None:
         self.metrics.unclaimed.values[source.name, release] += 1
@@ -91,10 +93,22 @@ class Telemetry(Observer):
         try:
             await self._tick()
         finally:
+            self.record_ended()
             if self.log is not None:
                 await asyncio.to_thread(self.log.stop)
             if self._tracing is not None:
                 await asyncio.to_thread(self._tracing.close)
+
+    def _record(self, history: History) -> None:
+        decision = self.recent.open.pop(history, None) or Decision(history)
+        self.tally.ended(history)
+        if self.log is not None and history.demand is not None and history.route in _TRACED_ROUTES:
+            self.log.add(decision)
+        if self._tracing is not None:
+            self._tracing.ended(history)
+        if is_troubled(history):
+            self._trouble.note(history)
+        self.recent.keep(decision)
 
     def _policy(self, settings: Settings) -> Policy:
         return make_policy(settings.policy, self._rules, settings.prefill_policy, settings.decode_policy)
@@ -102,6 +116,7 @@ class Telemetry(Observer):
     async def _tick(self) -> None:
         version = None
         while True:
+            self.record_ended()
             self.tally.tick(time.monotonic())
             if version != self._fleet.version:
                 version = self._fleet.version

@@ -48,6 +48,7 @@ def decision_routes(service: Service) -> APIRouter:
 
     @routes.get("/decisions")
     async def decisions(limit: Annotated[int, Query(ge=1, le=MAX_RECENT)] = 100, troubled: bool = False) -> Response:
+        telemetry.record_ended()
         oldest_open = [] if troubled else list(islice(telemetry.recent.open.values(), limit))
         ended = list(islice(telemetry.recent.newest(troubled=troubled), limit))
         lists = {"in_flight": oldest_open, "decisions": ended}
@@ -55,6 +56,7 @@ def decision_routes(service: Service) -> APIRouter:
 
     @routes.get("/decisions/{request_id:path}")
     async def decision(request_id: str) -> Response:
+        telemetry.record_ended()
         if (found := telemetry.recent.find(request_id)) is None:
             message = f"no recent request has the id {request_id[:200]!r}; --decision-log keeps more of them"
             raise RequestError(404, "decision_not_found", message)

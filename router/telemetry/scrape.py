@@ -99,6 +99,7 @@ def state_mode(service: Service) -> str:
 async def read_engines(service: Service) -> list[Reading]:
     """Also brings the counters up to date."""
     tally = service.telemetry.tally
+    service.telemetry.record_ended()
     await gather_slowly(map(tally.catch_up, tally.unsettled()))
     return await gather_slowly(Reading.of(engine, time.monotonic()) for engine in list(service.fleet))
 

@@ -137,6 +137,7 @@ def serve(service, name, demand=None, outcome="ok"):
     service.placer.finish(placement, 1.0)
     history.ended_at, history.outcome = 1.0, outcome
     service.telemetry.ended(history)
+    service.telemetry.record_ended()
 
 
 def test_what_is_kept_is_bounded_and_failures_outlast_successes():
