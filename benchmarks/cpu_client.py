@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar, cast
 
 import httptools
+import httpx
 import msgspec
 
 from benchmarks.cpu_engines import SHORT_ANSWER_TOKENS
@@ -149,7 +150,7 @@ async def at_rate(url: str, chats: Chats, per_s: int, seconds: float) -> list[fl
 
 
 @asynccontextmanager
-async def open_streams(url: str, count: int) -> AsyncIterator[list[Client]]:
+async def open_streams(url: str, engine_url: str, count: int) -> AsyncIterator[list[Client]]:
     chats, clients = Chats(1024, max_tokens=1000), []
 
     async def work(share: int) -> None:
@@ -159,6 +160,8 @@ async def open_streams(url: str, count: int) -> AsyncIterator[list[Client]]:
 
     try:
         await _all(work(len(range(index, count, CONNECTIONS))) for index in range(CONNECTIONS))
+        async with httpx.AsyncClient(trust_env=False, timeout=TIMEOUT_S) as http:
+            await http.get(f"{engine_url}/flow")
         yield clients
         if closed := sum(client.transport.is_closing() for client in clients):
             raise UsageError(f"{closed} of {count} streams were cut")

@@ -70,10 +70,11 @@ class Legs:
 
 
 class IdleEngine:
-    def __init__(self, name: str, legs: Legs, streams: deque[Exchange]) -> None:
+    def __init__(self, name: str, legs: Legs, streams: deque[Exchange], flowing: asyncio.Event) -> None:
         self._name = name
         self._legs = legs
         self._streams = streams
+        self._flowing = flowing
         self._running = self._steps = 0
         self._seen: deque[str] = deque(maxlen=MAX_LISTED)
         self._finished: deque[str] = deque(maxlen=MAX_LISTED)
@@ -95,6 +96,9 @@ class IdleEngine:
             tokens, start = len(exchange.body) // 4, xxhash.xxh32_intdigest(exchange.body) % (1 << 16)
             reply = b'{"token_ids":[%b]}' % _TOKEN_IDS[start * 6 : (start + tokens) * 6].rstrip(b",")
             exchange.respond(200, reply if "chat" in exchange.path else b"[%b]" % reply)
+        elif exchange.path == "/flow":  # until then new streams are silent, so that thousands open quickly
+            self._flowing.set()
+            exchange.respond(200)
         elif exchange.path in ("/v1/models", "/legs"):
             exchange.respond(200, msgspec.json.encode(self._legs if exchange.path == "/legs" else _MODELS))
         else:
@@ -117,6 +121,7 @@ class IdleEngine:
         exchange.start_stream()
         exchange.write(_ROLE + _stamped())
         if body.max_tokens > SHORT_ANSWER_TOKENS:
+            self._flowing.clear()
             self._running += 1
             self._streams.append(exchange)
             exchange.on_hang_up = lambda: self._end(request_id)
@@ -148,14 +153,12 @@ def _stamped() -> bytes:
     return _TOKEN.replace(b'"%b"' % STAMP.encode(), b'"%016d"' % (time.monotonic_ns() // 1000))
 
 
-async def _pace(streams: deque[Exchange]) -> None:
-    """Rests while streams are being opened, so that thousands open quickly."""
+async def _pace(streams: deque[Exchange], flowing: asyncio.Event) -> None:
     due = time.monotonic()
-    while True:
+    while await flowing.wait():
         due = max(due + TICK_S, time.monotonic())
-        before = len(streams)
         await asyncio.sleep(due - time.monotonic())
-        for _ in range(min(EVENTS_PER_TICK, before) if len(streams) == before else 0):
+        for _ in range(min(EVENTS_PER_TICK, len(streams))):
             exchange = streams.popleft()
             if not exchange.connection.transport.is_closing():
                 exchange.write(_stamped())
@@ -163,14 +166,14 @@ async def _pace(streams: deque[Exchange]) -> None:
 
 
 async def main(count: int, state_uri: str) -> None:
-    legs, streams = Legs(), deque[Exchange]()
-    engines = [IdleEngine(f"idle-{index}", legs, streams) for index in range(count)]
+    legs, streams, flowing = Legs(), deque[Exchange](), asyncio.Event()
+    engines = [IdleEngine(f"idle-{index}", legs, streams, flowing) for index in range(count)]
     for engine in engines:
         await engine.start()
         if state_uri:
             Publisher(open_store(state_uri), engine.state).start()
     print(*(engine.url for engine in engines), flush=True)
-    await _pace(streams)
+    await _pace(streams, flowing)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ LARGE_REQUESTS = 5
 
 
 async def memory(rig: Rig) -> Figures:
-    async with open_streams(rig.router.url, 1000):
+    async with open_streams(rig.router.url, rig.engines.decode[0], 1000):
         await asyncio.sleep(rig.seconds / 4)
         yield "MB with 1,000 streams", rig.router.rss_mb()
 
@@ -57,7 +57,7 @@ async def streams(rig: Rig) -> Figures:
 async def large(rig: Rig) -> Figures:
     """The longest that an event of 100 other streams took from engine to client, while one large request was served."""
     delays_s: list[float] = []
-    async with open_streams(rig.router.url, 100) as clients:
+    async with open_streams(rig.router.url, rig.engines.decode[0], 100) as clients:
         for client in clients:
             client.delays_s = delays_s
         for name, size, image in (
@@ -86,7 +86,7 @@ async def prompts(rig: Rig) -> Figures:
 
 
 async def _event_us(rig: Rig, count: int) -> float:
-    async with open_streams(rig.router.url, count) as clients:
+    async with open_streams(rig.router.url, rig.engines.decode[0], count) as clients:
         await asyncio.sleep(rig.seconds / 4)
         before, cpu_s = sum(client.events for client in clients), rig.router.cpu_s()
         await asyncio.sleep(rig.seconds)

@@ -75,7 +75,7 @@ SCENARIOS = {
             WorkloadSpec(trace=AGENTS, limit=56, rate=0.135, max_turns=16, max_think_s=15),
             speed=10,
             targets={"ttft_mean": 0.90, "missed": 0.6, "tpot_p95": 1.05},
-            best_peers=("vllm-router:kv_aware-session", "vllm-router:sticky_least_loaded", "smg:cache_aware"),
+            best_peers=("vllm-router:kv_aware-session", "smg:cache_aware-sticky"),
         ),
         Scenario(
             "short-kv",
