@@ -86,12 +86,18 @@ def auto() -> Runs:
 
 
 def caches() -> Runs:
-    trial = trial_of(DOCUMENTS)
-    host = replace(trial.engine, kv_tokens=100_000, tiers=(TierConfig("host", 60 * 10**9),))
-    hybrid = replace(trial.engine, prefix_reuse="interval:16384")
-    for name, engine in (("host tier", host), ("hybrid model", hybrid)):
-        aware = replace(trial, engine=engine)
-        yield replace(DOCUMENTS, name=name), {"flat": replace(aware, flat_index=True), "aware": aware}
+    host = (TierConfig("host", 60 * 10**9),)
+    for scenario, name, engine in (
+        (DOCUMENTS, "host tier", replace(trial_of(DOCUMENTS).engine, kv_tokens=100_000, tiers=host)),
+        (DOCUMENTS, "interval:16384", replace(trial_of(DOCUMENTS).engine, prefix_reuse="interval:16384")),
+        (OTHERS[1], "prompt_end", replace(trial_of(OTHERS[1]).engine, prefix_reuse="prompt_end")),
+        (SCENARIOS["agents"], "prompt_end", replace(trial_of(SCENARIOS["agents"]).engine, prefix_reuse="prompt_end")),
+    ):
+        aware = replace(trial_of(scenario), engine=engine)
+        yield (
+            replace(scenario, name=f"{scenario.name}, {name}"),
+            {"flat": replace(aware, flat_index=True), "aware": aware},
+        )
 
 
 def hardware() -> Runs:

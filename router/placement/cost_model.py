@@ -63,7 +63,7 @@ def _kv_pressure(demand: Demand, c: Candidate) -> float:
     used, need, growth = c.load.kv_used_frac or 0.0, 0.0, _UNKNOWN_GROWTH_FRAC
     if capacity_tokens := c.engine.capacity_tokens:
         need = demand.prompt_tokens / capacity_tokens
-        growth = (c.load.streams + 1) * max(demand.expected_output_tokens, 1) / capacity_tokens
+        growth = (c.load.streams + 1) * (demand.expected_output_tokens or 1) / capacity_tokens
     if (spare := 1 - used - need) >= 0:
         return _PREEMPTION_LIFETIMES * growth**2 / (growth**2 + spare**2)
     return _PREEMPTION_LIFETIMES / 2 + max(used - 1, 0.0) + log(max(min(used, 1.0) / max(1 - need, 0.05), 1.0))

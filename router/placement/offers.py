@@ -4,10 +4,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 from router.fleet.engine import Engine
 from router.placement.demand import Demand
+from router.placement.learning import Assignment
 from router.placement.offer import Candidate, Offer, Rules
 from router.placement.pools import Pools, can_split, one_family, usable
 from router.placement.room import fallbacks, is_short, keep_those_with_room
 from router.placement.survey import Survey
+
+_SHORT_PREFILL_S = 0.1  # two periods of the feed
 
 
 class NoEngineError(Exception):
@@ -28,6 +31,16 @@ class Offers:
             return offer, False
         offer, fallback = self._from(pools, demand, now, avoid, fallback)
         return offer if keep_those_with_room(offer) else None, fallback
+
+    def still_stands(self, planned: Assignment, now: float, avoid: Collection[Engine]) -> bool:
+        """After a very short prefill, only bad news of the planned decode engine is a reason to choose again."""
+        engine, report = planned.engine, planned.engine.report or planned.engine.scraped
+        if now - planned.booking.booked_at > _SHORT_PREFILL_S or engine.draining or not _is_welcome(engine, avoid):
+            return False
+        if report is None:
+            return True
+        kv_frac = report.state.gpu_kv_used_frac or 0.0
+        return not report.state.max_prefill_remaining and kv_frac < self._rules.kv_wall_frac / 2
 
     def second(
         self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], source: Engine, planned: Engine

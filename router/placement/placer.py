@@ -23,7 +23,6 @@ from router.placement.survey import Survey
 from router.placement.tiers import Hit
 
 _MAX_MODELS = 1024
-_NO_NEWS_S = 0.05
 
 
 @dataclass(slots=True, eq=False)
@@ -125,7 +124,7 @@ class Placer:
         self._learner.cache_reported(source, usage)
         source.engine.ledger.first_token(source.booking, now)
         self._release(source, now)
-        if planned.booking.sent_at is not None or _is_still_good(planned, now, avoid):
+        if planned.booking.sent_at is not None or self._offers.still_stands(planned, now, avoid):
             return
         pools = self.pools(demand.model)
         if len(pools.decode) == 1 and pools.decode[0] is planned.engine:
@@ -209,11 +208,3 @@ class Placer:
         if self.on_note is not None:
             keys, ends = list(demand.prefix.keys), list(demand.prefix.ends)
             self.on_note(Cached(engine.name, demand.prompt_tokens, demand.session_key, keys, ends))
-
-
-def _is_still_good(planned: Assignment, now: float, avoid: Collection[Engine]) -> bool:
-    """After a very short prefill, with no word from the engine since, there is nothing new to choose by."""
-    engine, booked_at = planned.engine, planned.booking.booked_at
-    if now - booked_at > _NO_NEWS_S or (engine.report is not None and engine.report.received_at >= booked_at):
-        return False
-    return engine.health.status == "up" and not engine.draining and engine not in avoid

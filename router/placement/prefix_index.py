@@ -62,11 +62,8 @@ class PrefixIndex:
 
     def deepest_tokens(self, engine: Engine) -> float:
         """What it can keep without having to compute any of it again."""
-        return (
-            max(self.capacity_tokens(engine), *tier_tokens(engine).values(), 1)
-            if self._tiers
-            else self.capacity_tokens(engine)
-        )
+        tokens = self.capacity_tokens(engine)
+        return max(tokens, *cold.values()) if self._tiers and (cold := tier_tokens(engine)) else tokens
 
     def correct(self, engine: Engine, prompt_tokens: int, expected_tokens: float, cached_tokens: int) -> None:
         """A miss where a hit was expected means that the cache keeps less than was thought, and the reverse."""

@@ -42,16 +42,17 @@ class PromptLru(Generic[T]):
 
     def path(self, keys: Sequence[int]) -> list[tuple[Run[T], int]]:
         """The runs that hold a prompt's leading blocks, each with how many it holds."""
-        path, depth = [], 0
-        while depth < len(keys) and (run := self.by_first_key.get(keys[depth])):
-            own, low = run.keys, 1
-            high = min(len(own), len(keys) - depth)
+        path, depth, left = [], 0, len(keys)
+        while left and (run := self.by_first_key.get(keys[depth])):
+            own, low, high = run.keys, 1, len(run.keys)
+            if high > left:
+                high = left
             middle = high - 1
             while low < high:
                 low, high = (middle + 1, high) if own[middle] == keys[depth + middle] else (low, middle)
                 middle = (low + high) // 2
             path.append((run, low))
-            depth += low
+            depth, left = depth + low, left - low
         return path
 
     def insert(self, prefix: Prefix, tokens: int, tag: T) -> None:

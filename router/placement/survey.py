@@ -43,7 +43,7 @@ class Survey:
         depths: Mapping[Engine, Depths] = self._index.match(demand, engines)
         if self.exact is not None:
             depths = {**depths, **self.exact.match(demand, engines)}
-        return {engine: priced(engine, each) for engine, each in depths.items()}
+        return {engine: priced(engine, each) for engine, each in depths.items()} if depths else {}
 
     def candidate(self, engine: Engine, load: Load, demand: Demand, hit: Hit, home: bool) -> Candidate:
         stalled = load.max_prefill_remaining >= self._rules.big_prefill_tokens

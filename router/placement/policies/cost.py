@@ -1,6 +1,6 @@
 """The plan that adds the least waiting, to this request and to others. `cost_model` has the terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from random import Random
 
 from router.fleet.booking import Leg
@@ -23,9 +23,13 @@ class Cost(Policy):
 
     def plan(self, offer: Offer) -> Plan:
         demand = offer.demand
-        prefills = {c: prefill_terms(demand, c) for c in dict.fromkeys((*offer.prefill, *offer.local))}
-        decodes = {c: decode_terms(demand, c) for c in dict.fromkeys((*offer.decode, *offer.local))}
-        costs = {(c, c): self._price(c, "local", prefills[c] | decodes[c]) for c in offer.local}
+        prefills = {c: prefill_terms(demand, c) for c in offer.prefill}
+        decodes = {c: decode_terms(demand, c) for c in offer.decode}
+        costs = {}
+        for c in offer.local:
+            prefills[c] = prefills.get(c) or prefill_terms(demand, c)
+            decodes[c] = decodes.get(c) or decode_terms(demand, c)
+            costs[c, c] = self._price(c, "local", prefills[c] | decodes[c])
         sources = {c: self._price(c, "prefill", prefills[c]) for c in offer.prefill}
         targets = clear(offer.decode)
         if targets and targets[0].past_threshold and not all(c.past_threshold for c in offer.local):
@@ -41,10 +45,9 @@ class Cost(Policy):
                     costs[source, c] = (sources[source] + decode_s) * margin
         prefill, decode = min(costs, key=costs.__getitem__)
         first_token_s = prefill.load.prefill_backlog_s + prefill.prefill_s
-        if prefill is not decode:
-            handoff = handoff_terms(demand, decode, first_token_s)
-            first_token_s += handoff["transfer"] + handoff["stall"]
-        return Plan(prefill, decode, _reason(list(prefills), list(decodes), prefill, decode), first_token_s)
+        if prefill is not decode and decode.terms:
+            first_token_s += decode.terms["decode"]["transfer"] + decode.terms["decode"]["stall"]
+        return Plan(prefill, decode, _reason(prefills, decodes, prefill, decode), first_token_s)
 
     def pick(self, demand: Demand, candidates: Sequence[Candidate], leg: Leg) -> Candidate:
         costs = self._leg_costs(demand, candidates, leg)
@@ -68,14 +71,15 @@ class Cost(Policy):
         return sum(terms.values()) * (1 + _TIE_FRAC * self._random())
 
 
-def _reason(sources: list[Candidate], targets: list[Candidate], prefill: Candidate, decode: Candidate) -> str:
+def _reason(sources: Iterable[Candidate], targets: Iterable[Candidate], prefill: Candidate, decode: Candidate) -> str:
     """The weightiest way in which the chosen engines differ from those passed over."""
-    if not decode.stalled and any(c.stalled for c in targets):
+    stalled = full = loaded = colder = False
+    for c in targets:
+        stalled, full, loaded = stalled or c.stalled, full or c.full, loaded or c.load.streams > 0
+    for c in sources:
+        colder, loaded = colder or c.cached_tokens < prefill.cached_tokens, loaded or c.load.prefill_backlog_s > 0
+    if stalled and not decode.stalled:
         return "avoided_stall"
-    if not decode.full and any(c.full for c in targets):
+    if full and not decode.full:
         return "avoided_kv_wall"
-    if prefill.cached_tokens and any(c.cached_tokens < prefill.cached_tokens for c in sources):
-        return "cache"
-    if prefill.home:
-        return "session"
-    return "load" if any(c.load.requests for c in targets + sources) else "tie"
+    return "cache" if colder else "session" if prefill.home else "load" if loaded else "tie"
