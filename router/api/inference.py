@@ -33,7 +33,8 @@ class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._uploads = Uploads(service.settings.max_payload_size, service.settings.upload_timeout_secs)
-        self._id_prefix, self._id_counts = secrets.token_hex(6), itertools.count()
+        service.chores.append(self._uploads.watch)
+        self._id_prefix, self._id_counts = secrets.token_hex(6).encode(), itertools.count()
 
     async def handle(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         service, client, headers = self._service, client_for(scope, receive, send), dict(scope["headers"])
@@ -62,12 +63,11 @@ class Inference:
 
     def _begin(self, route: Route, headers: dict[bytes, bytes]) -> History:
         given, parent = headers.get(b"x-request-id"), headers.get(b"traceparent")
-        name = (
-            given.decode() if given and _USABLE_ID.fullmatch(given) else f"{self._id_prefix}{next(self._id_counts):08x}"
-        )
-        return History(
-            name, route.path, time.monotonic(), parent if parent and _TRACEPARENT.fullmatch(parent) else None
-        )
+        if not (given and _USABLE_ID.fullmatch(given)):
+            given = b"%b%08x" % (self._id_prefix, next(self._id_counts))
+        if parent and not _TRACEPARENT.fullmatch(parent):
+            parent = None
+        return History(given.decode(), route.path, time.monotonic(), parent or None)
 
     async def _understand(self, route: Route, scope: Scope, headers: dict[bytes, bytes], body: bytes) -> Request:
         service, settings = self._service, self._service.settings

@@ -1,7 +1,9 @@
 """Reads a request's body, within limits on its size, its time, and the bytes that all requests hold together."""
 
 import asyncio
+import time
 from collections.abc import Mapping
+from typing import Any
 
 from starlette.types import Receive
 
@@ -19,6 +21,8 @@ class Uploads:
         self.max_bytes = max_bytes
         self.timeout_s = timeout_s
         self.held_bytes = 0
+        self._max_held_bytes = max(_HELD_BYTES, 2 * max_bytes)
+        self._deadlines: dict[Any, float] = {}  # by task
 
     async def read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> bytes:
         """The body, which must be given to `drop`. Raises RequestError and HungUpError."""
@@ -26,29 +30,8 @@ class Uploads:
             raise RequestError(415, "unsupported_encoding", "the body must not be compressed")
         length = headers.get(b"content-length", b"0")
         self._check(int(length) if length.isdigit() else 0, 0)
-        task, late = asyncio.current_task(), False
-        assert task is not None
-
-        def give_up() -> None:
-            nonlocal late
-            late = task.cancel()
-
-        timer = asyncio.get_running_loop().call_later(self.timeout_s, give_up)
-        try:
-            return await self._read_all(receive)
-        except asyncio.CancelledError:
-            if not late:
-                raise
-            raise RequestError(408, "upload_timeout", f"the body took over {self.timeout_s:g} s to arrive") from None
-        finally:
-            timer.cancel()
-
-    def drop(self, body: bytes) -> None:
-        self.held_bytes -= len(body)
-
-    async def _read_all(self, receive: Receive) -> bytes:
-        parts: list[bytes] = []
-        size = 0
+        task, parts, size = asyncio.current_task(), [], 0
+        self._deadlines[task] = time.monotonic() + self.timeout_s
         try:
             while (message := await receive())["type"] == "http.request":
                 part = message.get("body", b"")
@@ -59,13 +42,29 @@ class Uploads:
                 if not message.get("more_body"):
                     return b"".join(parts)
             raise HungUpError
-        except BaseException:
+        except BaseException as error:
             self.held_bytes -= size
+            if isinstance(error, asyncio.CancelledError) and task not in self._deadlines:
+                raise RequestError(408, "upload_timeout", f"the body took over {self.timeout_s:g} s") from None
             raise
+        finally:
+            self._deadlines.pop(task, None)
+
+    async def watch(self) -> None:
+        """Ends the uploads that are late. One sweep is cheaper than a timer for each."""
+        while True:
+            await asyncio.sleep(0.5)
+            now = time.monotonic()
+            for task in [task for task, deadline in self._deadlines.items() if deadline < now]:
+                del self._deadlines[task]
+                task.cancel()
+
+    def drop(self, body: bytes) -> None:
+        self.held_bytes -= len(body)
 
     def _check(self, size: int, already_held: int) -> None:
         if size > self.max_bytes:
             message = f"the body is larger than {self.max_bytes} bytes, the router's --max-payload-size"
             raise RequestError(413, "body_too_large", message)
-        if self.held_bytes - already_held + size > max(_HELD_BYTES, 2 * self.max_bytes):
+        if self.held_bytes - already_held + size > self._max_held_bytes:
             raise RequestError(503, "too_many_bytes", "the router is holding too many large requests")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from urllib.parse import urlsplit
 
 _LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
@@ -10,22 +11,22 @@ _HOST = re.compile(r"[a-z0-9._:%-]+")
 _PATH = re.compile(r"[!-~]*")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Address:
     scheme: str
     host: str
     port: int
     base_path: str = ""
 
-    @property
+    @cached_property
     def netloc(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    @property
+    @cached_property
     def url(self) -> str:
         return f"{self.scheme}://{self.netloc}{self.base_path}"
 
-    @property
+    @cached_property
     def place(self) -> tuple[str, int, str]:
         """Equal for two spellings of one engine's address."""
         return "localhost" if self.host in _LOOPBACK else self.host, self.port, self.base_path

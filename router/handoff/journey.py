@@ -6,7 +6,6 @@ Nothing is retried once the client has a status line. From then on a failure is 
 import asyncio
 import logging
 import time
-from dataclasses import replace
 from functools import partial
 
 from router.errors import RequestError
@@ -16,10 +15,10 @@ from router.handoff.context import Context
 from router.handoff.failure import LegError, Retries
 from router.handoff.history import History, Outcome
 from router.handoff.leg import Leg
-from router.handoff.replies import error_status, is_closing, usage_in, usage_of, with_cached_tokens
+from router.handoff.replies import holds_closing, holds_error, usage_in, usage_of, with_cached_tokens
 from router.handoff.request import Request
+from router.placement.demand import Usage
 from router.transport.client import Client
-from router.transport.events import events_in
 from router.transport.relay import Relay
 from router.transport.reply import Headers, Reply
 
@@ -129,15 +128,16 @@ class Journey:
 
     def _stream_ending(self, leg: Leg, relay: Relay) -> bytes:
         route, events, rest = self._request.route, relay.last_events(), relay.unfinished_event()
-        if any(error_status(event.data, event.name) for event in events):
+        if holds_error(events):
             self._close_attempt(LegError(leg.engine, "stream", "error", "its stream ended in an error event"))
             self._history.outcome = "cut"
             return b""
-        if leg.reply.error is not None or not any(is_closing(event, route) for event in events_in(rest)):
+        if rest and (leg.reply.error is not None or not holds_closing(rest, route)):
             rest = b""
-        if rest or any(is_closing(event, route) for event in events):
+        if rest or holds_closing(events, route):
             usage = usage_in(events)
-            self._history.usage = usage if usage.output_tokens else replace(usage, output_tokens=leg.booking.generated)
+            output_tokens = usage.output_tokens or leg.booking.generated
+            self._history.usage = Usage(usage.prompt_tokens, usage.cached_tokens, output_tokens)
             leg.engine.health.request_succeeded(time.monotonic())
             return rest
         failure = leg.reply.error

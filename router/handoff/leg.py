@@ -53,7 +53,8 @@ class Leg:
                 await reply.changed()
             if reply.is_stream and self.booking.leg != "prefill":
                 self.relay = Relay(reply, self.booking)
-                event = await self.relay.first_event(self._request.route.preamble)
+                route = self._request.route
+                event = await self.relay.first_event(route.preamble, route.opener)
                 self._unmask(event.data, event.name)
             elif (body := await reply.whole()) and reply.status == 200:
                 self._unmask(body)

@@ -1,13 +1,12 @@
 """Reads the little that the router needs from an engine's replies and events: usage, errors and endings."""
 
 import re
-from collections.abc import Sequence
 
 import msgspec
 
 from router.handoff.routes import Route
 from router.placement.demand import Usage
-from router.transport.events import Event
+from router.transport.events import events_in
 
 _ERROR = re.compile(rb'\s*\{\s*"(?:error"\s*:\s*[{"]|(?:object|type)"\s*:\s*"error")')
 _ERROR_CODE = re.compile(rb'"code"\s*:\s*([45]\d\d)\b')
@@ -59,8 +58,10 @@ def usage_of(body: bytes) -> Usage:
     return Usage(_count(prompt_tokens), _count(cached_tokens), _count(usage.completion_tokens or usage.output_tokens))
 
 
-def usage_in(events: Sequence[Event]) -> Usage:
-    return next((usage_of(event.data) for event in reversed(events) if b'"usage"' in event.data), _UNKNOWN)
+def usage_in(events: bytes) -> Usage:
+    if b'"usage"' not in events:
+        return _UNKNOWN
+    return next((usage_of(e.data) for e in reversed(list(events_in(events))) if b'"usage"' in e.data), _UNKNOWN)
 
 
 def error_status(body: bytes, event_name: bytes = b"") -> int | None:
@@ -71,14 +72,19 @@ def error_status(body: bytes, event_name: bytes = b"") -> int | None:
     return int(code[1]) if code else 502
 
 
-def is_closing(event: Event, route: Route) -> bool:
-    return event.name in route.closing if route.closing else event.data == b"[DONE]"
+def holds_error(events: bytes) -> bool:
+    suspect = b"error" in events or b"failed" in events
+    return suspect and any(error_status(event.data, event.name) for event in events_in(events))
+
+
+def holds_closing(events: bytes, route: Route) -> bool:
+    if route.closing:
+        return any(event.name in route.closing for event in events_in(events))
+    return events.endswith(b"\ndata: [DONE]\n\n") or any(event.data == b"[DONE]" for event in events_in(events))
 
 
 def with_cached_tokens(cached_tokens: int, data: bytes) -> bytes:
     """A decode engine may count transferred tokens as cached. The prefill engine's figure is the true one."""
-    if b'"cache' not in data:
-        return data
     if usage := _MESSAGE_USAGE.match(data, max(data.rfind(b'"usage"'), 0)):  # which counts the rest apart
         rest = max(int(usage[2]) + int(usage[4]) - cached_tokens, 0)
         return data[: usage.start()] + b"%b%d%b%d" % (usage[1], rest, usage[3], cached_tokens) + data[usage.end() :]

@@ -12,11 +12,17 @@ class Route:
     length_fields: tuple[str, ...] = ()  # what limits the output; the first is the one that always exists
     preamble: frozenset[bytes] = frozenset()  # events that are sent before the engine has made a token
     closing: frozenset[bytes] = frozenset()  # events that end a whole answer; if none, `data: [DONE]` does
+    opener: re.Pattern[bytes] | None = None  # an event with no text, which comes just before the first token
 
 
-CHAT = Route("/v1/chat/completions", "generate", ("max_tokens", "max_completion_tokens"))
+_ROLE_ALONE = re.compile(rb'"content"\s*:\s*(?:""|null)')
+_MESSAGE_START = re.compile(rb'"type"\s*:\s*"message_start"')
+
+CHAT = Route("/v1/chat/completions", "generate", ("max_tokens", "max_completion_tokens"), opener=_ROLE_ALONE)
 COMPLETIONS = Route("/v1/completions", "generate", ("max_tokens",))
-MESSAGES = Route("/v1/messages", "generate", ("max_tokens",), frozenset({b"ping"}), frozenset({b"message_stop"}))
+MESSAGES = Route(
+    "/v1/messages", "generate", ("max_tokens",), frozenset({b"ping"}), frozenset({b"message_stop"}), _MESSAGE_START
+)
 RESPONSES = Route(
     "/v1/responses",
     "generate",

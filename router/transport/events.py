@@ -13,7 +13,7 @@ class EventTooLargeError(Exception):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Event:
     name: bytes
     data: bytes
@@ -26,7 +26,7 @@ class EventScanner:
     def feed(self, data: bytes) -> bytes:
         """The bytes that complete events; often all of them, sometimes none."""
         tail = self.tail
-        if not tail and data.endswith(b"\n\n"):
+        if not data or (not tail and data.endswith(b"\n\n")):
             return data
         start = max(len(tail) - 2, 0)
         tail += data

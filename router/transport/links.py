@@ -21,7 +21,7 @@ class Links:
         self._connect_timeout_s = connect_timeout_s
         self._tls = tls
         self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
-        self._idle: dict[Address, deque[Connection]] = {}
+        self._idle: dict[str, deque[Connection]] = {}  # by URL
 
     def without_key(self) -> "Links":
         """The same pools, for a server that isn't meant to see the engines' key."""
@@ -56,7 +56,7 @@ class Links:
 
     def close_idle(self, address: Address | None = None, *, older_than_s: float = _IDLE_S) -> None:
         oldest = time.monotonic() - older_than_s
-        for each in list(self._idle) if address is None else [address]:
+        for each in list(self._idle) if address is None else [address.url]:
             idle = self._idle.get(each, deque())
             while idle and idle[0].idle_since <= oldest:
                 idle.popleft().transport.close()
@@ -64,7 +64,7 @@ class Links:
                 self._idle.pop(each, None)
 
     def _reuse(self, address: Address) -> Connection | None:
-        idle = self._idle.get(address)
+        idle = self._idle.get(address.url)
         while idle:
             connection = idle.pop()
             if not connection.transport.is_closing() and time.monotonic() - connection.idle_since < _IDLE_S:
@@ -74,7 +74,7 @@ class Links:
 
     def _keep(self, address: Address, connection: Connection) -> None:
         connection.idle_since = time.monotonic()
-        idle = self._idle.get(address) or self._idle.setdefault(address, deque())
+        idle = self._idle.get(address.url) or self._idle.setdefault(address.url, deque())
         idle.append(connection)
         if len(idle) > _MAX_IDLE:
             idle.popleft().transport.close()

@@ -1,5 +1,7 @@
 """Passes an engine's event stream to the client, whole events only, so that an error event can always follow."""
 
+import re
+import time
 from collections.abc import Callable
 
 from router.fleet.booking import Booking
@@ -7,32 +9,46 @@ from router.transport.client import Client
 from router.transport.events import Event, EventScanner, EventTooLargeError, events_in
 from router.transport.reply import MAX_REPLY_BYTES, Headers, Reply, TransportError
 
+_AFTER_OPENER_S = 0.05
+
 
 class Relay:
     def __init__(self, reply: Reply, booking: Booking) -> None:
         self.reply = reply
         self.paused = False  # the client isn't keeping up
-        self.edit: Callable[[bytes], bytes] | None = None
+        self.edit: Callable[[bytes], bytes] | None = None  # for events that count cached tokens
         self._booking = booking
         self._scanner = EventScanner()
         self._held = bytearray()
         self._before_last = self._last = b""
         self._write: Callable[[bytes], None] = self._held.extend
 
-    async def first_event(self, preamble: frozenset[bytes]) -> Event:
-        """Holds the stream until an event that isn't named in `preamble`. Raises the reply's error."""
-        reply = self.reply
+    async def first_event(self, preamble: frozenset[bytes], opener: re.Pattern[bytes] | None) -> Event:
+        """Holds the stream until an event that isn't named in `preamble`. Raises the reply's error.
+
+        An engine sends its `opener`, such as a chat's role, just before its first token or its error. So the event
+        after that one stands for it, if it comes at once.
+        """
+        reply, opened, deadline = self.reply, None, 0.0
         while True:
             block = self._scan(reply.take())
             self._held += block
             for event in events_in(block):
-                if event.name not in preamble:
+                if event.name in preamble:
+                    continue
+                if opened or opener is None or not opener.search(event.data):
                     return event
+                opened, deadline = event, time.monotonic() + _AFTER_OPENER_S
             if len(self._held) > MAX_REPLY_BYTES:
                 reply.abort()
             if reply.ended:
                 raise reply.error or TransportError("reset", "its stream ended before the first token")
-            await reply.changed()
+            if opened is None:
+                await reply.changed()
+            elif (left_s := deadline - time.monotonic()) > 0:
+                await reply.changed(left_s)
+            else:
+                return opened
 
     async def run(self, client: Client, headers: Headers) -> None:
         """Returns when the engine's reply has ended, well or not. The client's stream is left open."""
@@ -45,17 +61,21 @@ class Relay:
             reply.on_data = self._on_data
             await reply.changed()
 
-    def last_events(self) -> list[Event]:
-        """The closing events that were forwarded."""
+    def last_events(self) -> bytes:
+        """The last three that were forwarded, which hold a stream's ending."""
         block = self._before_last + self._last
-        return list(events_in(block[_start_of_last_events(block) :]))
+        start = len(block) - 2
+        for _ in range(3):
+            if (start := block.rfind(b"\n\n", 0, start)) < 0:
+                return block
+        return block[start:]
 
     def unfinished_event(self) -> bytes:
         return bytes(self._scanner.tail)
 
     def _on_data(self, data: bytes) -> None:
-        if block := self._scan(data):
-            self._forward(block)
+        if (data.endswith(b"\n\n") and not self._scanner.tail) or (data := self._scan(data)):
+            self._forward(data)
 
     def _scan(self, data: bytes) -> bytes:
         try:
@@ -67,7 +87,7 @@ class Relay:
     def _forward(self, block: bytes) -> None:
         self._booking.generated += block.count(b"\n\n") or 1
         self._before_last, self._last = self._last, block
-        self._write(block if self.edit is None else self.edit(block))
+        self._write(block if self.edit is None or b'"cache' not in block else self.edit(block))
 
     def _on_pressure(self, high: bool) -> None:
         self.paused = high
@@ -75,11 +95,3 @@ class Relay:
             self.reply.pause()
         else:
             self.reply.resume()
-
-
-def _start_of_last_events(block: bytes) -> int:
-    """Spares parsing a whole burst: a stream's ending is in its last three events."""
-    start = len(block) - 2
-    for _ in range(3):
-        start = block.rfind(b"\n\n", 0, max(start, 0))
-    return max(start, 0)

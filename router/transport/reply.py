@@ -60,11 +60,15 @@ class Reply:
         body, self._parts, self._kept_bytes = self.body, [], 0
         return body
 
-    async def changed(self) -> None:
-        """Waits for the end, or for more of an event stream that is still being kept."""
-        if not self.ended:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
+    def changed(self, timeout_s: float | None = None) -> "asyncio.Future[None]":
+        """Done at the end, or at more of an event stream that is still being kept."""
+        loop = asyncio.get_running_loop()
+        waiter = self._waiter = loop.create_future()
+        if self.ended:
+            _settle(waiter)
+        elif timeout_s is not None:
+            loop.call_later(timeout_s, _settle, waiter)
+        return waiter
 
     async def whole(self) -> bytes:
         while not self.ended:
@@ -90,9 +94,7 @@ class Reply:
 
     def start(self, status: int, headers: Headers) -> None:
         self.status, self.headers = status, headers
-        self.is_stream = status == 200 and any(
-            name == b"content-type" and value.startswith(b"text/event-stream") for name, value in headers
-        )
+        self.is_stream = status == 200 and dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
 
     def end(self, error: Exception | None = None) -> None:
         if not self.ended:
@@ -109,8 +111,13 @@ class Reply:
             self._wake()
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._waiter is not None:
+            _settle(self._waiter)
+
+
+def _settle(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 def _ignore(data: bytes) -> None:

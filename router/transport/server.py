@@ -6,6 +6,7 @@ This leans on uvicorn's internals, which tests/transport/test_server.py pins.
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -113,7 +114,7 @@ class ClientConnection(HttpToolsProtocol):
 
 def check_head(headers: list[tuple[bytes, bytes]]) -> None:
     """For a head that arrived in one piece, which the connection doesn't measure."""
-    if len(headers) > MAX_HEADERS or sum([len(name) + len(value) for name, value in headers]) > MAX_HEAD_BYTES:
+    if len(headers) > MAX_HEADERS or sum(map(len, chain.from_iterable(headers))) > MAX_HEAD_BYTES:
         raise _head_too_large()
 
 

@@ -131,10 +131,12 @@ class SilentAfter:
 
 
 class ErrorEvent:
-    """As after a failed transfer: 200, an error as the first event, and the sentinel."""
+    """As after a failed transfer: 200, a chat's role, an error in place of the first token, and the sentinel."""
 
     def __call__(self, exchange, serve):
         exchange.start_stream()
+        if exchange.path == "/v1/chat/completions":
+            exchange.write(wire.event(b'{"choices":[{"index":0,"delta":{"role":"assistant","content":""}}]}'))
         exchange.write(wire.event(internal_error().body))
         exchange.write(wire.DONE)
         exchange.end_stream()

@@ -8,7 +8,7 @@ import pytest
 
 from router.simulation.server import expected_text
 from tests.support.engines import HugeEvent, ScriptedEngine, running
-from tests.support.router import completion, events_of, pair, raw_client, routed, text_of, until
+from tests.support.router import chat, completion, events_of, pair, raw_client, routed, text_of, until
 
 COMPLETIONS = "/v1/completions"
 STREAM = completion(stream=True)
@@ -43,6 +43,15 @@ async def test_each_event_is_forwarded_before_the_next_exists():
                 stream.exchange.write(piece[5:])
                 received = await asyncio.wait_for(reader.readuntil(piece), 30)
                 assert piece != pieces[0] or b"content-type: text/event-stream; charset=utf-8\r\n" in received
+
+
+async def test_a_chats_role_waits_only_a_moment_for_its_first_token():
+    role = b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
+    async with running(ScriptedEngine()) as (engine,), routed(worker_urls=[engine]) as router:
+        engine.script(stream := ByHand())
+        async with raw_client(router, chat(stream=True), path="/v1/chat/completions") as (reader, _):
+            (await until(lambda: stream.exchange)).write(role)
+            assert b" 200 " in await asyncio.wait_for(reader.readuntil(role), 30)
 
 
 async def test_a_megabyte_event_is_relayed_intact():
