@@ -31,6 +31,7 @@ from router.transport.server import ClientConnection, ConnectionLimits
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
+_ACCEPTS_A_TURN = 4  # uvloop takes one from each listener, which starves new clients when turns are long
 _SPARE_FILES = 48
 _SIDE_CONNECTIONS, _SIDE_UPLOAD_S = 32, 10.0
 _SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
@@ -93,8 +94,9 @@ async def listening(settings: Settings, loader: Loader | None = None) -> AsyncIt
             await stack.enter_async_context(_side_port(only(paths, app), *address))
         host, port = listener.getsockname()[:2]
         url = f"{'https' if settings.tls_cert_path else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        listeners = [stack.enter_context(listener.dup()) for _ in range(_ACCEPTS_A_TURN - 1)] + [listener]
         async with service.running():
-            router = Listening(service, url, server, asyncio.create_task(server.serve([listener])))
+            router = Listening(service, url, server, asyncio.create_task(server.serve(listeners)))
             try:
                 yield router
             finally:
