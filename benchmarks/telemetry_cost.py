@@ -23,11 +23,12 @@ from router.service import Service
 from router.settings import Settings
 from router.telemetry.metrics import Metrics
 from router.telemetry.observer import Telemetry
+from router.telemetry.recent import MAX_RECENT
 from router.telemetry.scrape import scrape
 from router.telemetry.status import status
 
 _REQUESTS = 32
-_ROUNDS = 45
+_ROUNDS = 21
 _RUNS = 5
 
 
@@ -68,6 +69,8 @@ def _report_requests(engines: int, blocks: int, log: Path) -> None:
     service, numbers = _service(engines, decision_log=log), itertools.count()
     _publish(service)
     unlogged = Telemetry(service.settings.model_copy(update={"decision_log": None}), service.placer)
+    for observer in (unlogged, service.telemetry) * MAX_RECENT:  # until each new decision replaces an old one
+        _serve(service, observer, next(numbers), blocks)
     rounds = []
     for _ in range(_ROUNDS):
         costs_us = []
@@ -77,7 +80,7 @@ def _report_requests(engines: int, blocks: int, log: Path) -> None:
                 _serve(service, observer, next(numbers), blocks)
             costs_us.append((time.thread_time() - started) / _REQUESTS * 1e6)
         rounds.append((costs_us[0], costs_us[1] - costs_us[0], costs_us[2] - costs_us[0]))
-    rest, plain, logged = map(statistics.median, zip(*rounds[_ROUNDS // 3 :], strict=True))
+    rest, plain, logged = map(statistics.median, zip(*rounds, strict=True))
     print(f"{engines:7}  {blocks:13}  {rest:9.0f}  {plain:9.0f}  {logged:19.0f}")
 
 

@@ -26,7 +26,7 @@ def photograph(url: str) -> None:
         )
         page.set_default_timeout(120_000)
         page.goto(url)
-        page.locator(".engine.bad").wait_for()  # the demo's last trouble: by its next lap the graphs have a history
+        page.wait_for_timeout(15_000)  # so that the graphs have a history
         page.wait_for_function(_OPEN_A_STALL)
         page.locator(".detail table").first.wait_for()
         page.screenshot(path=ROOT / "docs/images/status.png")

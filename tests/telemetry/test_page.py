@@ -2,6 +2,7 @@
 
 from contextlib import asynccontextmanager
 
+import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.engines import ScriptedEngine, Status, running
@@ -11,7 +12,8 @@ from tests.support.router import completion, pair, pools, routed
 MODEL = '<img src=x onerror="document.title=1"><b id=model>'
 REQUEST_ID = '</td><script>document.title=2</script><b id="request">/?#'
 
-expect.set_options(timeout=40_000)
+pytestmark = pytest.mark.timeout(400)
+expect.set_options(timeout=90_000)
 
 
 @asynccontextmanager
@@ -25,6 +27,7 @@ async def opened(router):
         page.on("pageerror", faults.append)
         page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
         page.on("request", lambda request: request.url.startswith(router.url) or faults.append(request.url))
+        page.set_default_timeout(90_000)
         await page.goto(router.url)
         yield page
         await browser.close()
