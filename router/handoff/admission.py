@@ -42,6 +42,8 @@ class Admission:
         self.active = 0
         self._placer = placer
         self._waiters: list[_Waiter] = []
+        self._wake_is_set = False
+        placer.peers.on_news = self._wake_soon
 
     @property
     def queued(self) -> int:
@@ -95,6 +97,17 @@ class Admission:
             except Exception as error:  # noqa: BLE001 - a user's policy may raise anything; it is the waiter's to see
                 waiter.turn.set_exception(error)
         self._waiters = [waiter for waiter in self._waiters if not waiter.turn.done()]
+
+    def _wake_soon(self) -> None:
+        """Once, after the whole batch of another router's notes."""
+
+        def wake() -> None:
+            self._wake_is_set = False
+            self.wake(time.monotonic())
+
+        if self._waiters and not self._wake_is_set:
+            self._wake_is_set = True
+            asyncio.get_running_loop().call_soon(wake)
 
     def _place(self, ticket: Ticket, now: float, may_hold: bool) -> Placement | None:
         if self.limits.max_active is not None and self.active >= self.limits.max_active:

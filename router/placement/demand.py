@@ -34,6 +34,8 @@ class Wait:
     due_at: float  # until then, others may pass it
     cause: Literal["room", "turn"] = "room"
     retry_at: float = 0.0
+    for_any_engine: bool = False
+    told_as: int = 0  # the key by which other routers know of it
     legs_ended: int = 0  # the router's count of them when it was last put off
 
 

@@ -10,12 +10,14 @@ from router.placement.pools import LARGE_POOL, Pools
 
 _LEAD_TOKENS = 2048  # an engine with less than this left would take the request into its next step
 _LARGEST_CLAIM_FRAC = 0.5
+_MAX_OF_PEERS = 256
 
 
 class Holds:
     def __init__(self, kv_wall_frac: float) -> None:
         self._kv_wall_frac = kv_wall_frac
         self._legs_ended = 0
+        self._of_peers: dict[int, float] = {}  # when each is due
         self._all_busy: tuple[Pools | None, int, float] = None, 0, 0.0
 
     def leg_ended(self) -> None:
@@ -37,20 +39,34 @@ class Holds:
         if not patience or len(pools.members) > LARGE_POOL:
             return False
         crowded = plan.decode is not chosen and not any(map(self._stays_clear_of_wall, offer.decode))
-        if not (crowded or chosen.load.prefill_backlog_s):
+        if not (crowded or chosen.load.prefill_backlog_s or self._of_peers):
             return False
         lead_s = chosen.engine.speed.prefill_s(_LEAD_TOKENS, _LEAD_TOKENS)
-        if chosen.prefill_s <= lead_s or not (crowded or chosen.load.prefill_backlog_s > lead_s):
+        due_at = demand.wait.due_at if demand.wait else now + patience * chosen.prefill_s
+        if chosen.prefill_s <= lead_s or now >= due_at:
             return False
-        wait = demand.waiting(now + patience * chosen.prefill_s)
-        if now >= wait.due_at:
+        if not (crowded or chosen.load.prefill_backlog_s > lead_s or self._yields(chosen, due_at, lead_s, now)):
             return False
+        wait = demand.waiting(due_at)
         free_in_s = [c.load.prefill_backlog_s - lead_s for c in (*offer.prefill, *offer.local)]
-        wait.cause, wait.legs_ended = "turn", self._legs_ended
-        wait.retry_at = now + max(min([s for s in free_in_s if s > 0], default=4 * lead_s), lead_s) / 2
+        soonest_s = 0.0 if self._of_peers else min([s for s in free_in_s if s > 0], default=4 * lead_s)
+        wait.cause, wait.legs_ended, wait.retry_at = "turn", self._legs_ended, now + max(soonest_s, lead_s) / 2
         if min(free_in_s) > 0:
             self._all_busy = pools, self._legs_ended, wait.retry_at
+        wait.for_any_engine = not crowded and (wait.for_any_engine or min(free_in_s) > 0)
         return True
+
+    def heard(self, key: int, due_at: float | None, now: float) -> None:
+        """Another router holds a request that any engine could take; or, with None, no longer does."""
+        self._legs_ended += 1
+        self._of_peers = {each: at for each, at in self._of_peers.items() if at > now and each != key}
+        if due_at is not None and len(self._of_peers) < _MAX_OF_PEERS:
+            self._of_peers[key] = due_at
+
+    def _yields(self, chosen: Candidate, due_at: float, lead_s: float, now: float) -> bool:
+        """Another router's request that is due sooner has the first claim, but can't leave an engine idle for long."""
+        just_freed = chosen.load.prefill_backlog_s > 0 or now - chosen.engine.ledger.last_prefill_at < lead_s
+        return just_freed and any(now < at < due_at for at in self._of_peers.values())
 
     def _stays_clear_of_wall(self, c: Candidate) -> bool:
         """Engines that run full preempt. A very large prompt asks for only part of its room, or it would starve."""

@@ -6,6 +6,7 @@ only quality, and a booking whose end is never heard of expires.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from random import getrandbits
 from typing import Annotated
 
 import msgspec
@@ -13,7 +14,8 @@ import msgspec
 from router.fleet.booking import Booking, Leg
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
-from router.placement.demand import MAX_BLOCKS, Demand, Prefix
+from router.placement.demand import MAX_BLOCKS, Demand, Prefix, Wait
+from router.placement.holds import Holds
 
 _Id = Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
@@ -49,16 +51,32 @@ class Ended(msgspec.Struct, array_like=True, tag=3):
     id: _Id
 
 
-Note = Booked | Cached | Started | Ended
+class Held(msgspec.Struct, array_like=True, tag=4):
+    """A request waits for the next free engine. Told again, with no time, when it has one."""
+
+    key: _Key
+    due_in_s: float | None = None
+
+
+Note = Booked | Cached | Started | Ended | Held
+
+
+def tell_of_wait(wait: Wait, held: bool, now: float, on_note: Callable[[Note], None]) -> None:
+    claims = held and wait.for_any_engine
+    if claims and not wait.told_as:
+        wait.told_as = getrandbits(62) + 1
+        on_note(Held(wait.told_as, wait.due_at - now))
+    elif wait.told_as and not claims:
+        on_note(Held(wait.told_as))
+        wait.told_as = 0
 
 
 class Peers:
-    def __init__(
-        self, fleet: Fleet, remember: Callable[[Engine, Demand, float], None], on_end: Callable[[], None]
-    ) -> None:
+    def __init__(self, fleet: Fleet, remember: Callable[[Engine, Demand, float], None], holds: Holds) -> None:
+        self.on_news: Callable[[], object] = lambda: None  # a held request may now be free to go
         self._fleet = fleet
         self._remember = remember
-        self._on_end = on_end
+        self._holds = holds
         self._open: OrderedDict[str, tuple[Engine, Booking]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -72,12 +90,17 @@ class Peers:
             if engine is not None and len(note.keys) == len(note.ends) and _is_chain(note):
                 prefix = Prefix(note.keys, note.ends)
                 self._remember(engine, Demand(note.prompt_tokens, prefix, peer_session_key=note.session_key), now)
+        elif isinstance(note, Held):
+            due_at = None if note.due_in_s is None else now + min(note.due_in_s, _LONGEST_S)
+            self._holds.heard(note.key, due_at, now)
         elif isinstance(note, Ended):
             self._release(note.id, now)
         elif note.id in self._open:
             engine, booking = self._open[note.id]
             engine.ledger.first_token(booking, now)
-            self._on_end()
+            self._holds.leg_ended()
+        if not isinstance(note, (Booked, Cached)):
+            self.on_news()
 
     def expire(self, now: float) -> None:
         while self._open:
@@ -101,7 +124,7 @@ class Peers:
     def _release(self, booking_id: str, now: float) -> None:
         if found := self._open.pop(booking_id, None):
             found[0].ledger.release(found[1], now)
-            self._on_end()
+            self._holds.leg_ended()
 
 
 def _is_chain(note: Cached) -> bool:

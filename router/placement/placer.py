@@ -16,7 +16,7 @@ from router.placement.learning import Learner
 from router.placement.offer import Candidate, Offer, Plan, Policy, Rules
 from router.placement.offers import NoEngineError as NoEngineError
 from router.placement.offers import Offers
-from router.placement.peers import Booked, Cached, Ended, Note, Peers, Started
+from router.placement.peers import Booked, Cached, Ended, Note, Peers, Started, tell_of_wait
 from router.placement.pools import Pools
 from router.placement.prefix_index import ExactIndex, PrefixIndex
 from router.placement.survey import Survey
@@ -46,7 +46,7 @@ class Placer:
         self.on_note: Callable[[Note], None] | None = None  # for other routers, which pass it to `peers.apply`
         self._survey = Survey(fleet, rules, self.index)
         self._holds = Holds(rules.kv_wall_frac)
-        self.peers = Peers(fleet, self._survey.remember, self._holds.leg_ended)
+        self.peers = Peers(fleet, self._survey.remember, self._holds)
         self._learner = Learner(self.index)
         self._offers = Offers(self._survey, rules, shortlisted=policy.shortlisted)
         self._pools: dict[str | None, Pools] = {}
@@ -98,7 +98,10 @@ class Placer:
                 demand.wait.cause = "room"
             return None
         plan = self.policy.plan(offer)
-        if may_hold and self._holds.holds(pools, offer, plan, self.policy.patience):
+        held = may_hold and self._holds.holds(pools, offer, plan, self.policy.patience)
+        if demand.wait is not None and self.on_note is not None:
+            tell_of_wait(demand.wait, held, now, self.on_note)
+        if held:
             return None
         if self.before_booking is not None:
             self.before_booking(offer, plan)

@@ -56,6 +56,7 @@ class VirtualRouter:
         self.placer = Placer(
             self.fleet, make_policy(trial.policy, rules), rules, PrefixIndex(tiers=not trial.flat_index)
         )
+        self.placer.peers.on_news = lambda: clock.call_at(clock.now(), self._wake)
 
     def take(self, call: Call) -> None:
         insort(self._queue, call, key=lambda each: self.placer.due_at(each.demand, each.arrived_at))

@@ -47,7 +47,8 @@ class VirtualRun:
             self.clock.call_at(conversation.start_s / speed, partial(self._ask, conversation, 0))
         for outside in self._workload.outside:
             self.clock.call_at(outside.start_s / speed, partial(self._bypass, outside))
-        self._tick()
+        for index, router in enumerate(self.routers):
+            self.clock.call_at(_TICK_S * index / len(self.routers), partial(self._tick, router))
         if self._trial.feed is not None:
             self._publish(self._trial.feed)
         self.clock.run()
@@ -93,11 +94,10 @@ class VirtualRun:
         request = Request(f"outside-{outside.start_s}", turn.prompt_tokens, turn.output_tokens, hashes, _ignore)
         targets[outside.engine % len(targets)].submit(request)
 
-    def _tick(self) -> None:
-        for router in self.routers:
-            router.tick()
+    def _tick(self, router: VirtualRouter) -> None:
+        router.tick()
         if self._open_conversations:
-            self.clock.call_at(self.clock.now() + _TICK_S, self._tick)
+            self.clock.call_at(self.clock.now() + _TICK_S, partial(self._tick, router))
 
     def _publish(self, feed: Feed) -> None:
         now, arrivals_s = self.clock.now(), max(self._workload.conversations[-1].start_s, 1.0) / self._trial.speed

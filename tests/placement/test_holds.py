@@ -60,3 +60,15 @@ def test_with_no_room_anywhere_an_overdue_request_bars_those_behind_it():
     due_at = table.placer.due_at(demand, table.now)
     assert table.place(demand) is None
     assert not demand.bars_others(table.now) and demand.bars_others(due_at)
+
+
+def test_another_routers_request_that_is_due_sooner_has_the_first_claim_but_not_for_long():
+    first, second = Table("p1 d1"), Table("p1 d1")
+    first.placer.on_note = lambda note: second.placer.peers.apply(note, second.now)
+    running = first.place(prompt(("running", 30_000)))
+    assert first.place(prompt(("short", 5000)), may_hold=True) is None
+    first.prefill(running)
+    long = prompt(("long", 30_000))
+    assert second.place(long, may_hold=True) is None
+    second.now += 1
+    assert second.place(long, may_hold=True) is not None
