@@ -148,6 +148,8 @@ class Attempt:
             lease.confirm(now)
             if not lease.read:
                 raise LegError(leg.engine, leg.phase, "lease", "it answered too late to trust the hand-off's lease")
+        if self._request.route.work == "generate" and self._request.engine_salt != leg.engine.cache_salt:
+            raise LegError(leg.engine, leg.phase, "lease", "its cache fell under suspicion while it had the request")
         if self._unclaimed is not None:
             leg.engine.has_read_from.add(self._unclaimed.source.serial)
         self._unclaimed = self._lease = None

@@ -114,3 +114,15 @@ async def test_kv_that_was_read_while_the_router_was_frozen_spoils_no_later_answ
         *_, ours, theirs = [leg.json["cache_salt"] for leg in decode.generations if "cache_salt" in leg.json]
         assert ours != theirs
         assert prefill.generations[-2].json.get("cache_salt") == own.get("cache_salt")
+
+
+async def test_a_leg_that_was_on_its_way_when_the_cache_fell_under_suspicion_is_redone(stream):
+    async with pair() as (router, prefill, decode):
+
+        def suspect(exchange, serve):
+            router.member(decode).cache_salt = "new"
+            serve()
+
+        decode.script(suspect)
+        assert text_of(await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})) == expected_text(BODY)
+        assert len(prefill.generations) == 2 and "cache_salt" in decode.generations[-1].json
