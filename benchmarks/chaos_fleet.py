@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
-from random import SystemRandom
 
 import aiohttp
 
@@ -130,7 +129,8 @@ async def _counters(http: aiohttp.ClientSession, url: str) -> dict[str, int]:
 
 def _ports() -> Iterator[int]:
     """Below the range for outgoing connections, one of which could otherwise take a dead engine's port."""
-    for port in SystemRandom().sample(range(20_000, 29_000), 1000):
+    first = 20_000 + os.getpid() % 450 * 20  # apart from those of a run beside this one
+    for port in range(first, first + 1000):
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
