@@ -9,6 +9,7 @@ from engine_state.stores import StoreError
 
 WARNING_GAP_S = 60.0
 RETRY_S = 0.25
+LONGEST_PAUSE_S = 1.0
 STOP_WAIT_S = 3.0
 
 log = logging.getLogger("engine_state")
@@ -65,7 +66,8 @@ class Periodic:
             started, cpu_started = time.monotonic(), time.thread_time()
             self._guarded_tick()
             rest_s = (RETRY_S if self.error else self._period_s) - (time.monotonic() - started)
-            stopping.wait(max(rest_s, time.thread_time() - cpu_started))  # never more than half a core
+            cpu_s = min(time.thread_time() - cpu_started, LONGEST_PAUSE_S)  # a tick may be a watch that ran for days
+            stopping.wait(max(rest_s, cpu_s))  # so it takes at most half a core
         self._finish()
 
     def _guarded_tick(self) -> None:

@@ -121,8 +121,8 @@ def main(argv: Sequence[str]) -> int:
     loader = Loader(argv)
     settings = loader.load()
     configure_logging(settings.log_level, settings.log_format)
-    if settings.api_key and not settings.client_api_key:
-        logger.warning("--api-key is only sent to engines; clients need no key until --client-api-key is set")
+    for notice in settings.notices():
+        logger.warning(notice)
     uvloop.run(_serve(settings, loader))
     return 0
 

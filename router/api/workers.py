@@ -127,6 +127,7 @@ def _described(member: Member, engine: Engine) -> dict[str, object]:
         "role": engine.role,
         "source": member.listing.source,
         "status": draining if engine.draining else engine.health.status,
+        "cause": engine.health.cause,
         "is_healthy": engine.health.status == "up",
         "state_source": engine.load(time.monotonic()).source,
         "load": len(engine.ledger.open),
@@ -155,15 +156,18 @@ def _find(members: Members, key: str) -> Member:
 def _add(service: Service, new: _NewWorker) -> EngineSpec:
     members = service.membership.members
     try:
-        spec = new.applied_to(EngineSpec(parse_address(new.url), "replica", new.name))
+        address = parse_address(new.url)
     except ValueError as error:
         raise WorkerError(400, "BAD_REQUEST", str(error)) from None
+    listed = members.listed(address.place)  # one that was removed comes back as it was, but for what is given
+    spec = new.applied_to(listed or EngineSpec(address, "replica"))
+    spec = replace(spec, given_name=new.name or spec.given_name)
     for other in [member.listing.spec for member in members if not member.leaving]:
         if other.address.place == spec.address.place or other.name == spec.name:
             raise WorkerError(409, "WORKER_ALREADY_EXISTS", f"Worker {other.name} already exists; change it with PATCH")
     if len(service.fleet) + service.settings.data_parallel_size > MAX_ENGINES:
         raise WorkerError(400, "ADD_WORKER_FAILED", f"a router takes at most {MAX_ENGINES} engines")
-    members.edit(Edit(spec.address, spec, added=not members.is_listed(spec.address.place), draining=bool(new.draining)))
+    members.edit(Edit(address, None if spec == listed else spec, added=not listed, draining=bool(new.draining)))
     return spec
 
 
@@ -180,7 +184,7 @@ def _change(members: Members, member: Member, change: _Change) -> EngineSpec:
 
 def _remove(members: Members, member: Member) -> EngineSpec:
     spec = member.listing.spec
-    members.edit(Edit(spec.address, removed=members.is_listed(spec.address.place)))
+    members.edit(Edit(spec.address, removed=bool(members.listed(spec.address.place))))
     return spec
 
 

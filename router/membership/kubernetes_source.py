@@ -1,6 +1,7 @@
 """Kubernetes pods by label. While the API server can't be reached, the last list stands."""
 
 import asyncio
+import logging
 import os
 import re
 import socket
@@ -23,6 +24,8 @@ try:
     from kubernetes.watch.watch import iter_resp_lines
 except ImportError:
     raise UsageError("pod selectors need the Kubernetes client: pip install 'pd-router[kubernetes]'") from None
+
+logger = logging.getLogger(__name__)
 
 _WATCH_S = 60
 _TIMEOUTS_S = (5, _WATCH_S + 15)  # a connection that died in silence is noticed soon after the watch should have ended
@@ -99,6 +102,7 @@ class _Watch(Periodic):
         listed = msgspec.json.decode(self._open().data, type=_PodList)
         pods, version = {pod.metadata.uid: self._read(pod) for pod in listed.items}, listed.metadata.resource_version
         self.listings = [listing for each in pods.values() for listing in each]
+        logger.info("%s: found %d", self._name, len(pods))
         while not self._stopping.wait(0.05):
             with self._open(
                 watch=True, resource_version=version, allow_watch_bookmarks=True, timeout_seconds=_WATCH_S

@@ -56,8 +56,9 @@ class Members:
     def at(self, place: Place) -> Member | None:
         return self._members.get(place)
 
-    def is_listed(self, place: Place) -> bool:
-        return any(place in listed for listed in self._lists.values())
+    def listed(self, place: Place) -> EngineSpec | None:
+        """What the sources say, without any edit."""
+        return next((listed[place].spec for listed in self._lists.values() if place in listed), None)
 
     def set_list(self, source: Source, listings: Iterable[Listing]) -> None:
         """An edit to a listed engine ends with the listing: the next engine at that address is another one."""
@@ -80,7 +81,7 @@ class Members:
                 member.drained = self._is_drained(member, now)
                 if member.leaving and member.drained:
                     self._remove(place)
-        orphans = [p for p, edit in self.edits.items() if not (edit.added or edit.is_blank or self.is_listed(p))]
+        orphans = [p for p, edit in self.edits.items() if not (edit.added or edit.is_blank or self.listed(p))]
         self._orphaned_at = {place: self._orphaned_at.get(place, now) for place in orphans}
         self._take_back([place for place, since in self._orphaned_at.items() if now - since > _ORPHAN_EDIT_S])
 
@@ -89,7 +90,7 @@ class Members:
         return replace(edit, stamp=max(time.time_ns(), known.stamp + 1 if known else 0))
 
     def _take_back(self, places: Iterable[Place]) -> None:
-        edits = [self.edits[place] for place in places if place in self.edits and not self.is_listed(place)]
+        edits = [self.edits[place] for place in places if place in self.edits and not self.listed(place)]
         if blanks := [self._stamped(Edit(edit.address)) for edit in edits if not (edit.added or edit.is_blank)]:
             self.edits = merged(self.edits, blanks)
 

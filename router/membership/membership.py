@@ -40,7 +40,10 @@ class Membership:
                 self._edits = SharedEdits(SharedStore(uri), self.members, lambda: self._secret)
                 self.chores += [self.notes.run, self._edits.run]
         except StoreUriError as error:
-            raise UsageError(f"--shared-state-uri must be off or a Redis URI: {error}") from None
+            flag = (
+                "--shared-state-uri must be off or a Redis URI" if settings.shared_state_uri else "--engine-state-uri"
+            )
+            raise UsageError(f"{flag}: {error}") from None
 
     @property
     def shares_edits(self) -> bool:

@@ -17,12 +17,16 @@ _DEDICATED: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
 class RecordSource:
-    """An engine leaves only when it is both silent and unreachable, so losing the store empties no pool."""
+    """An engine leaves only when it is both silent and unreachable, so losing the store empties no pool.
+
+    One that was removed isn't probed. It is forgotten only if it is silent while others publish.
+    """
 
     def __init__(self, fleet: Fleet, members: Members) -> None:
         self._fleet = fleet
         self._members = members
         self._heard: dict[Place, tuple[Listing, float]] = {}
+        self._all_silent_at = float("-inf")
 
     async def run(self) -> None:
         while True:
@@ -38,10 +42,14 @@ class RecordSource:
                 self._heard.pop(address.place, None)  # a member already, under another address
             elif address.place in self._heard or len(self._heard) < MAX_ENGINES:
                 self._heard[address.place] = Listing(EngineSpec(address, _role(tie.state)), "records"), tie.heard_at
-        self._heard = {p: heard for p, heard in self._heard.items() if now - heard[1] < _SILENT_S or self._is_up(p)}
+        if all(now - heard_at > _SILENT_S / 2 for _, heard_at in self._heard.values()):
+            self._all_silent_at = now
+        self._heard = {p: each for p, each in self._heard.items() if now - each[1] < _SILENT_S or self._stays(p, now)}
         self._members.set_list("records", [listing for listing, _ in self._heard.values()])
 
-    def _is_up(self, place: Place) -> bool:
+    def _stays(self, place: Place, now: float) -> bool:
+        if (edit := self._members.edits.get(place)) and edit.removed and now - self._all_silent_at < _SILENT_S:
+            return True
         member = self._members.at(place)
         return member is not None and any(e.health.status == "up" or e.ledger.open for e in member.engines)
 

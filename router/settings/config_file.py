@@ -66,16 +66,25 @@ def _decoded(data: bytes) -> str:
     except UnicodeError:
         text = data.decode("cp1252", errors="replace")
     text = re.sub(r"\r\n?", "\n", text).replace("\t", "  ").replace("\xa0", " ").lstrip("\ufeff")
-    return re.sub(r"(?m)(^| )//", r"\1#", text)  # comments, as people write them in JSON
+    return re.sub(r"(?m)(^ *|[,{\[] +| (?=//\s))//", r"\1#", text)  # comments, as in JSON; but a key may start so
 
 
 def _value(node: yaml.Node, listed: bool, where: str) -> Value:
     if isinstance(node, yaml.ScalarNode):
-        text: str = node.value.strip()
+        text = _text(node, where)
         return None if node.tag == _NULL else [text] if listed else text
     if not listed:
         raise UsageError(f"{where}: expected one value")
     items = node.value if isinstance(node, yaml.MappingNode) else [(item,) for item in node.value]
     if not all(isinstance(part, yaml.ScalarNode) for item in items for part in item):
         raise UsageError(f"{where}: expected a list of plain values, written as on the command line")
-    return ["=".join(part.value.strip() for part in item) for item in items]
+    return ["=".join(_text(part, where) for part in item) for item in items]
+
+
+def _text(node: yaml.ScalarNode, where: str) -> str:
+    text: str = node.value.strip()
+    if re.search(r"\$\{[A-Za-z_]", text):
+        raise UsageError(f"{where}: variables aren't expanded here; give the setting as a PD_ROUTER_ variable")
+    if text.lower() in ("none", "true", "false") and where.endswith("_key") and node.style is None:
+        raise UsageError(f"{where}: that is no key; for none, leave the value out")
+    return text

@@ -66,6 +66,8 @@ def _by_name(layer: list[Given]) -> dict[str, Given]:
 def _tidied(given: Given) -> Value:
     name, value = given.name, given.value
     if isinstance(value, list):
+        if name == "cors_allowed_origins":
+            return _origins(given, value)
         return _engines(given, value) if name in ENGINE_LISTS else value
     assert value is not None
     if name.endswith("policy") and ":" not in value:
@@ -82,12 +84,25 @@ def _tidied(given: Given) -> Value:
 def _engines(given: Given, items: list[str]) -> list[str]:
     """One text for each engine, however they were separated. A bootstrap port goes with the URL before it."""
     engines: list[str] = []
-    for word in re.findall(r"[^\s,]+", " ".join(items)):
+    for word in _words(items):
         if engines and (word.isdecimal() or word.lower() == "none"):
             word = f"{engines.pop()} {word}"
         try:
-            parse_spec(word, ENGINE_LISTS[given.name])
+            host = parse_spec(word, ENGINE_LISTS[given.name]).address.host
         except ValueError as error:
             raise UsageError(f"{given.where}: {error}") from None
+        if host.isdecimal() or host.startswith("-"):
+            raise UsageError(f"{given.where}: {word!r} names no host; expected [NAME=]URL [BOOTSTRAP_PORT]")
         engines.append(word)
     return engines
+
+
+def _origins(given: Given, items: list[str]) -> list[str]:
+    for word in (origins := _words(items)):
+        if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*]+/?", word):
+            raise UsageError(f"{given.where}: {word!r} is no origin; expected https://host[:port], or * alone")
+    return origins
+
+
+def _words(items: list[str]) -> list[str]:
+    return re.findall(r"[^\s,]+", " ".join(items))

@@ -1,5 +1,6 @@
 """The settings. A field `a_b` is the flag `--a-b`, the variable `PD_ROUTER_A_B` and the config key `a_b`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -178,6 +179,17 @@ class Settings(BaseModel):
     @property
     def finds_engines(self) -> bool:
         return bool(self.discover or self.selectors or self.admin_api_key)
+
+    def notices(self) -> Iterator[str]:
+        """Of settings that do less than they seem to. Other routers' command lines hold them, so they aren't errors."""
+        if self.api_key and not self.client_api_key:
+            yield "--api-key is only sent to engines; clients need no key until --client-api-key is set"
+        if self.prometheus_host and not self.prometheus_port:
+            yield "--prometheus-host does nothing without --prometheus-port; /metrics is on the main port"
+        if self.client_key_path and not self.client_cert_path:
+            yield "--client-key-path does nothing without --client-cert-path"
+        if self.selector and "replica" not in self.selectors:
+            yield "--selector does nothing beside --prefill-selector and --decode-selector"
 
     def declared_engines(self) -> list[EngineSpec]:
         """Raises ValueError, naming the cause."""

@@ -39,6 +39,8 @@ class Reloader:
             if content == before != loaded:
                 loaded = content
                 try:
+                    if not content.strip():  # a writer has yet to fill it, or has failed
+                        raise UsageError(f"{path} is empty")
                     self._take(await asyncio.to_thread(self._loader.load))
                 except UsageError as error:
                     logger.error("keeping the old settings: %s", error)

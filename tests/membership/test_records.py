@@ -2,8 +2,12 @@ import time
 
 import pytest
 
+from engine_state.record import EngineState
 from router.errors import UsageError
+from router.fleet.fleet import Fleet
 from router.membership import records
+from router.membership.edits import Edit
+from router.membership.members import Members
 from tests.membership.helpers import is_up, roles, under_load
 from tests.support.engines import ScriptedEngine, running
 from tests.support.redis import RedisServer
@@ -38,7 +42,37 @@ async def test_a_record_adds_no_engine_without_the_flag_and_overrules_no_flag(tm
         assert roles(router) == {declared.url: "decode"} | ({stranger.url: "mixed"} if discover else {})
 
 
-async def test_discover_needs_a_store():
-    with pytest.raises(UsageError, match="needs --engine-state-uri"):
-        async with routed(discover=True):
+def test_a_removal_outlasts_the_store_and_ends_with_its_engine():
+    fleet = Fleet()
+    members = Members(fleet)
+    source = records.RecordSource(fleet, members)
+
+    def publish(seconds, *hosts):
+        for now in seconds:
+            fleet.receive([(host, EngineState(now, 0, 0, None, 0, url=host)) for host in hosts], now)
+            fleet.tick(now)
+            source.look(now)
+        return sorted(engine.spec.address.host for engine in fleet)
+
+    publish(range(2), "a", "b")
+    members.edit(Edit(fleet.get("b:80").spec.address, removed=True))
+    publish(range(2, 30))
+    publish(range(30, 32), "a")
+    assert publish(range(32, 34), "a", "b") == ["a"]
+    publish(range(34, 50), "a")
+    assert publish(range(50, 52), "a", "b") == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"discover": True}, "needs --engine-state-uri"),
+        ({"engine_state_uri": "localhost:6379"}, "^--engine-state-uri: not a store URI"),
+        ({"engine_state_uri": "file://dev/shm"}, "^--engine-state-uri: a file URI needs"),
+        ({"shared_state_uri": "/dev/shm"}, "^--shared-state-uri must be off or a Redis URI"),
+    ],
+)
+async def test_a_missing_or_bad_store_names_its_flag(settings, message):
+    with pytest.raises(UsageError, match=message):
+        async with routed(**settings):
             pass

@@ -55,6 +55,15 @@ async def test_a_change_of_role_moves_the_legs():
         assert [engine.generations[0].json["max_tokens"] for engine in (a, b)] == [8, 1]
 
 
+async def test_a_removed_engine_comes_back_as_it_is_listed_and_says_why_it_is_down():
+    async with routed(prefill=["p0=127.0.0.1:1 9000"]) as router:
+        await router.http.delete("/workers/p0")
+        await router.http.post("/workers", json={"url": "127.0.0.1:1"})
+        (worker,) = (await workers(router)).values()
+        assert (worker["id"], worker["role"], worker["bootstrap_port"]) == ("p0", "prefill", 9000)
+        assert worker["status"] != "up" and worker["cause"]
+
+
 async def test_replies_have_the_fields_of_other_routers():
     async with pair() as (router, prefill, decode), ScriptedEngine() as extra:
         http = router.http

@@ -61,6 +61,28 @@ def test_a_config_file_reads_the_same_however_it_was_saved(from_file, content):
     assert from_file(content).model_dump(exclude_defaults=True, exclude={"config"}) == EXPECTED
 
 
+def test_a_key_that_starts_with_slashes_is_no_comment(from_file):
+    assert from_file("client_api_key: //x9+a= // in base64", *ENGINE).client_api_key == ["//x9+a="]
+
+
+def test_origins_may_be_separated_by_commas():
+    settings = load_settings([*ENGINE, "--cors-allowed-origins", "http://a.test,https://b.test:1"], {})
+    assert settings.cors_allowed_origins == ["http://a.test", "https://b.test:1"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--api-key k",
+        "--prometheus-host ::1",
+        "--client-key-path key.pem",
+        "--selector a=b --prefill-selector a=p --decode-selector a=d",
+    ],
+)
+def test_a_setting_that_does_less_than_it_seems_to_gets_a_notice(flags):
+    assert [notice.split()[0] for notice in load_settings([*ENGINE, *flags.split()], {}).notices()] == flags.split()[:1]
+
+
 def test_flags_overrule_variables_which_overrule_the_file(from_file):
     environ = {"PD_ROUTER_PORT": "1", "PD_ROUTER_API_KEY": "k", "PD_ROUTER_DECODE": "127.0.0.1:4, 127.0.0.1:5"}
     settings = from_file(CONFIG, "--port=2", environ=environ | {"PD_ROUTER_HOST": ""})
@@ -83,6 +105,9 @@ def test_engines_repeat_and_keep_their_bootstrap_ports():
         ("port: [1, 2]", "line 1: port: expected one value"),
         ("decode: ftp://a", "line 1: decode: 'ftp://a' must start with http"),
         ("decode: &a [*a]", "line 1: decode: expected a list of plain values"),
+        ("prefill:\n  url: a:1\n  bootstrap_port: 8998", "line 1: prefill: 'bootstrap_port=8998' names no host"),
+        ("admin_api_key: ${KEY}", "line 1: admin_api_key: variables aren't expanded here"),
+        ("admin_api_key: None", "line 1: admin_api_key: that is no key"),
         ("- port", "line 1: expected one document"),
         ("port: 1\n---\nport: 2", "line 3: expected one document"),
         ("port: 1\n  host: a", "line 2: not valid YAML"),
@@ -101,6 +126,10 @@ def test_a_bad_file_is_refused_by_line(from_file, content, message):
     [
         (["--polcy", "cost"], {}, "unknown flag --polcy; did you mean --policy?"),
         (["--pd-disagregation"], {}, "did you mean --pd-disaggregation?"),
+        (["-port", "8080"], {}, "--engine: '-port' names no host"),
+        (["--worker-urls", "8000", "8001"], {}, "--worker-urls: '8000' names no host"),
+        (["--cors-allowed-origins", "a.test"], {}, "'a.test' is no origin"),
+        (["--cors-allowed-origins", "https://*.a.test"], {}, "is no origin"),
         (["--port"], {}, "--port needs a value"),
         (["--client-api-key"], {}, "--client-api-key needs a value"),
         (["--port", "1", "2"], {}, "--port takes one value"),

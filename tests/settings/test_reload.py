@@ -54,3 +54,14 @@ async def test_a_changed_file_is_taken_whole_or_not_at_all(tmp_path, caplog):
 
             await save(f"engine: {new.url}", "a restart is needed to change client_api_key")
             assert await status("none") == 401
+
+
+async def test_an_emptied_file_removes_no_engine(tmp_path, caplog):
+    """As `generate > router.yaml` leaves it, while it runs or if it fails."""
+    path = tmp_path / "router.yaml"
+    path.write_text("engine: 127.0.0.1:1")
+    loader = Loader(["--config", str(path), "--port", "0"], {"PD_ROUTER_ADMIN_API_KEY": "key"})
+    async with listening(loader.load(), loader) as router:
+        path.write_text("")
+        await until(lambda: str(path) in caplog.text)
+        assert [engine.draining for engine in router.service.fleet] == [False]

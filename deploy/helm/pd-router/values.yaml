@@ -12,7 +12,7 @@ discovery:
   prefillSelector: pd-router/role=prefill
   decodeSelector: pd-router/role=decode
   engineSelector: pd-router/role=mixed
-  replicaSelector: ""
+  replicaSelector: ""  # for plain replicas; set the first two to "" with it
   namespace: ""  # by default the release's
   port: 8000
 

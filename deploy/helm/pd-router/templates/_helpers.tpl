@@ -30,6 +30,7 @@ labels:
 {{- $_ := set $own "shutdown_delay_secs" .Values.drain.delaySeconds }}
 {{- $_ := set $own "shutdown_grace_period_secs" .Values.drain.graceSeconds }}
 {{- with .Values.discovery }}
+{{- if and .replicaSelector .prefillSelector .decodeSelector }}{{ fail "discovery.replicaSelector needs prefillSelector and decodeSelector set to \"\"" }}{{ end }}
 {{- $_ := set $own "service_discovery_namespace" (.namespace | default $.Release.Namespace) }}
 {{- $_ := set $own "service_discovery_port" .port }}
 {{- $selectors := dict "prefill_selector" .prefillSelector "decode_selector" .decodeSelector "engine_selector" .engineSelector "selector" .replicaSelector }}
