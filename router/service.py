@@ -125,7 +125,7 @@ class Service:
             now = time.monotonic()
             self.fleet.tick(now)
             self.dialects.detect()
-            self.context.admission.wake(now)
+            self.context.admission.tick(now)
             for journey in self.journeys:
                 journey.check(now)
             self.links.close_idle()

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -11,6 +12,10 @@ from router.fleet.engine import Engine
 from router.handoff.request import Request
 from router.placement.demand import Usage
 from router.placement.placer import NoEngineError, Placement, Placer
+
+# How many of one kind are planned in vain before the rest of it are left waiting.
+_LOOK_AHEAD = 8
+_LOOK_AHEAD_ON_TICK = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,7 @@ class Ticket:
 @dataclass(slots=True, eq=False)
 class _Waiter:
     ticket: Ticket
+    kind: int  # equal for those that want the same engines
     due_at: float
     deadline: float
     turn: "asyncio.Future[Placement]"
@@ -54,10 +60,12 @@ class Admission:
         now = time.monotonic()
         if not self._waiters and (placement := self._place(ticket, now, may_hold=self.limits.size > 0)) is not None:
             return placement
-        due_at = self._placer.due_at(ticket.request.demand, ticket.arrived_at)
-        waiter = _Waiter(ticket, due_at, now + self.limits.timeout_s, asyncio.get_running_loop().create_future())
+        demand, turn = ticket.request.demand, asyncio.get_running_loop().create_future()
+        kind = hash((demand.model, demand.splittable, ticket.request.home, ticket.fallback))
+        due_at = self._placer.due_at(demand, ticket.arrived_at)
+        waiter = _Waiter(ticket, kind, due_at, now + self.limits.timeout_s, turn)
         bisect.insort(self._waiters, waiter, key=lambda w: (w.ticket.request.priority, w.due_at))
-        self.wake(now)
+        self._pass(now, _LOOK_AHEAD, waiter)
         if len(self._waiters) > self.limits.size:
             message = f"no engine has room, and the queue of {self.limits.size} is full"
             self._waiters.pop().turn.set_exception(RequestError(429, "queue_full", message))
@@ -77,26 +85,38 @@ class Admission:
         self.wake(now)
 
     def wake(self, now: float) -> None:
+        if self._waiters:
+            self._pass(now, _LOOK_AHEAD)
+
+    def tick(self, now: float) -> None:
+        self._pass(now, _LOOK_AHEAD_ON_TICK)
+
+    def _pass(self, now: float, look_ahead: int, newcomer: _Waiter | None = None) -> None:
         """Places those who now fit. Nobody overtakes an overdue request that waits for room in the same engines."""
-        if not self._waiters:
-            return
-        blocked: set[object] = set()
+        put_off: defaultdict[int, int] = defaultdict(int)
+        blocked: set[int] = set()
+        left = len(self._waiters)
         for waiter in self._waiters:
-            if waiter.turn.done():
+            kind, in_time = waiter.kind, now < waiter.deadline
+            if in_time and (kind in blocked or (put_off[kind] >= look_ahead and waiter is not newcomer)):
                 continue
-            request = waiter.ticket.request
-            kind = (request.demand.model, request.demand.splittable, request.home, waiter.ticket.fallback)
-            may_hold = now < waiter.deadline and len(self._waiters) <= self.limits.size
+            if waiter.turn.done():
+                left -= 1
+                continue
+            may_hold = in_time and left <= self.limits.size
             try:
                 if kind not in blocked and (placement := self._place(waiter.ticket, now, may_hold)) is not None:
                     waiter.turn.set_result(placement)
-                elif now >= waiter.deadline:
+                elif not in_time:
                     raise RequestError(503, "queue_timeout", f"no engine had room in {self.limits.timeout_s:g} s")
-                elif request.demand.bars_others(now):
+                elif waiter.ticket.request.demand.bars_others(now):
                     blocked.add(kind)
             except Exception as error:  # noqa: BLE001 - a user's policy may raise anything; it is the waiter's to see
                 waiter.turn.set_exception(error)
-        self._waiters = [waiter for waiter in self._waiters if not waiter.turn.done()]
+            put_off[kind] += not waiter.turn.done()
+            left -= waiter.turn.done()
+        if left < len(self._waiters) or left > self.limits.size:
+            self._waiters = [waiter for waiter in self._waiters if not waiter.turn.done()]
 
     def _wake_soon(self) -> None:
         """Once, after the whole batch of another router's notes."""

@@ -1,7 +1,15 @@
 """Requests wait before their prefill, in a bounded queue."""
 
 import asyncio
+import math
+import time
+from contextlib import asynccontextmanager
+from unittest.mock import Mock
 
+from router.handoff.admission import Admission, QueueLimits, Ticket
+from router.handoff.request import Request
+from router.handoff.routes import ROUTES
+from tests.support.placing import Table, prompt
 from tests.support.router import completion, pair, raw_client, text_of, until
 
 COMPLETIONS = "/v1/completions"
@@ -61,3 +69,43 @@ async def test_no_prefill_starts_until_a_decode_engine_has_room(tmp_path):
             assert not prefill.generations
         assert text_of(await asking)
         assert decode.counters.preemptions == 0
+
+
+@asynccontextmanager
+async def waiting(table, lengths, **limits):
+    """Yields an admission queue with no sockets, and the tasks of requests with prompts of these lengths."""
+    table.fleet.feed.stale_after_s = math.inf
+    admission = Admission(table.placer, QueueLimits(**limits))
+    requests = [Request(ROUTES[COMPLETIONS], {}, b"", b"", prompt(each), COMPLETIONS) for each in enumerate(lengths)]
+    tasks = [asyncio.create_task(admission.admit(Ticket(request, time.monotonic()))) for request in requests]
+    await asyncio.sleep(0)
+    yield admission, tasks
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_a_long_queue_is_not_planned_from_end_to_end_at_every_event():
+    table = Table("p1 d1")
+    table.report("d1", running=3, kv=0.99, capacity=400_000)
+    table.placer.place = place = Mock(wraps=table.placer.place)
+    async with waiting(table, [100_000] * 100) as (admission, tasks):
+        assert admission.queued == 100 and place.call_count < 1000
+        place.reset_mock()
+        admission.wake(time.monotonic())
+        assert place.call_count < 10
+        admission.wake(time.monotonic() + 61)
+        assert {error.code for error in await asyncio.gather(*tasks, return_exceptions=True)} == {"queue_timeout"}
+
+
+async def test_a_newcomer_that_fits_passes_a_long_queue():
+    table = Table("p1 d1")
+    table.report("d1", running=3, kv=0.99, capacity=400_000)
+    async with waiting(table, [100_000] * 100) as (admission, _):
+        small = Request(ROUTES[COMPLETIONS], {}, b"", b"", prompt(("small", 100)), COMPLETIONS, priority=1)
+        assert await asyncio.wait_for(admission.admit(Ticket(small, time.monotonic())), 5)
+
+
+async def test_one_held_prefill_too_many_lets_one_go_and_not_all():
+    async with waiting(Table("p1 d1"), [100_000] * 12, size=10) as (admission, _):
+        assert (admission.active, admission.queued) == (2, 10)
