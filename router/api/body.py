@@ -63,6 +63,10 @@ def shares_one_handoff(fields: Fields) -> bool:
             return False
         if any(value_of(fields, name) is not None for name in _OPTIONS):
             return False
+        # Cut to fit beside the output, as older vLLM does it, the prompt would differ between the legs.
+        kept = value_of(fields, "truncate_prompt_tokens")
+        if not (kept is None or (type(kept) is int and kept > 0)) or value_of(fields, "truncation") == "auto":
+            return False
         echoes = value_of(fields, "echo") not in (None, False)
         if echoes and (value_of(fields, "logprobs") is not None or value_of(fields, "max_tokens") == 0):
             return False
@@ -82,7 +86,7 @@ def calls_own_tools(fields: Fields) -> bool:
 _COUNTS = ("n", "best_of")
 _SWITCHES = ("use_beam_search", "background")
 _OPTIONS = ("prompt_logprobs", "prompt_embeds", "previous_response_id")
-_SPOILERS = frozenset({*_COUNTS, *_SWITCHES, *_OPTIONS, "echo"})
+_SPOILERS = frozenset({*_COUNTS, *_SWITCHES, *_OPTIONS, "echo", "truncate_prompt_tokens", "truncation"})
 
 
 def _split(body: bytes) -> Fields:

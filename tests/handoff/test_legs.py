@@ -79,6 +79,8 @@ async def test_one_prompt_of_any_shape_is_handed_over(prompt):
         ({"prompt": [[11, 22], [33]]}, 2),
         ({"prompt_logprobs": 0}, 1),
         ({"echo": True, "logprobs": 1}, 1),
+        ({"truncate_prompt_tokens": -1}, 1),
+        ({"truncation": "auto"}, 1),
     ],
 )
 async def test_a_request_that_cannot_share_a_handoff_runs_on_one_engine(fields, choices):
