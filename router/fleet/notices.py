@@ -21,6 +21,7 @@ class Notices:
         self._expects_state = expects_state
         self._told: dict[Engine, list[str]] = {}
         self._told_untied: set[str] = set()
+        self._told_shared: set[str] = set()
 
     async def run(self) -> None:
         while True:
@@ -56,6 +57,13 @@ class Notices:
 
     def _tell_of_records(self, now: float) -> None:
         records = self._fleet.ties.records
+        shared = {name for name, tie in records.items() if now < tie.shared_until}
+        if news := [repr(name[:100]) for name in shared - self._told_shared]:
+            logger.warning(
+                "several engines write the records %s, which are ignored; give each its own ENGINE_STATE_ID",
+                _some_of(news),
+            )
+        self._told_shared = shared
         self._told_untied &= records.keys()
         untied = [
             name

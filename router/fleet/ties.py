@@ -20,6 +20,7 @@ _STRENGTH: dict[Evidence | None, int] = {"name": 3, "request id": 2, "url": 1, N
 _RECHECK_S = 0.5
 _FORGET_S = 10.0
 _MAX_RECORDS = 8192
+_MAX_BOOTS = 32
 
 
 @dataclass(slots=True)
@@ -30,6 +31,8 @@ class Tie:
     engine: Engine | None = None
     evidence: Evidence | None = None
     checked_at: float = float("-inf")
+    past_boots: tuple[str, ...] = ()
+    shared_until: float = float("-inf")  # a boot id that comes back means that several engines write this record
 
 
 class Ties:
@@ -48,7 +51,13 @@ class Ties:
             if len(self.records) >= _MAX_RECORDS:
                 return None
             tie = self.records[name] = Tie(state, now, now)
+        if (last_boot := tie.state.boot_id) and state.boot_id != last_boot:
+            if state.boot_id in tie.past_boots:
+                tie.shared_until = now + _FORGET_S
+            tie.past_boots = (last_boot, *tie.past_boots)[:_MAX_BOOTS]
         tie.state, tie.heard_at = state, now
+        if now < tie.shared_until:
+            return None
         if tie.engine is None or now - tie.checked_at > _RECHECK_S:
             tie.checked_at = now
             self._check(name, tie, now)
