@@ -90,7 +90,7 @@ class Attempt:
         elif not decode.sent or 400 <= decode.reply.status < 500:
             releaser.release(handoff, target)
         elif failure is not None and failure.cause in ("reset", "stale"):
-            releaser.release_if_dead(handoff, target)
+            releaser.release_after_break(handoff, target)
         elif failure is not None and failure.reply is not None:
             self._context.observer.unclaimed(handoff.source, "left_to_engine")
         else:

@@ -37,9 +37,9 @@ class Releaser:
         """`target` was never sent the hand-off, refused it, or has just been told to drop it."""
         self._start(handoff, self._release(handoff, target, _ABORT_LANDS_S if aborted else 0.0))
 
-    def release_if_dead(self, handoff: Handoff, target: Engine) -> None:
-        """The connection to `target` broke. If it lives, it frees the blocks itself."""
-        self._start(handoff, self._release_if_dead(handoff, target))
+    def release_after_break(self, handoff: Handoff, target: Engine) -> None:
+        """The connection to `target` broke. It may be dying, or may never have seen the hand-off."""
+        self._start(handoff, self._release_after_break(handoff, target))
 
     def linger(self, handoff: Handoff, prefill_reply: Reply, target: Engine) -> None:
         """Closing a prefill leg just as it answers would lose the parameters, so it gets a moment more."""
@@ -68,11 +68,9 @@ class Releaser:
             return await self._release(handoff, target, 0.0)
         return None
 
-    async def _release_if_dead(self, handoff: Handoff, target: Engine) -> Release:
+    async def _release_after_break(self, handoff: Handoff, target: Engine) -> Release:
         deadline = time.monotonic() + _DEATH_SHOWS_S
-        while target.health.status != "down" or target.health.hung:
-            if time.monotonic() > deadline:
-                return "left_to_engine"
+        while (target.health.status != "down" or target.health.hung) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         return await self._release(handoff, target, 0.0)
 

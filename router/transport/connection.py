@@ -1,6 +1,7 @@
 """One keep-alive HTTP/1.1 connection to an engine, over httptools."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import cast
 
@@ -9,6 +10,7 @@ import httptools
 from router.transport.reply import Headers, Reply, TransportError
 
 _MAX_HEAD_BYTES = 256 << 10
+_CROSSING_S = 1.0  # a close that crossed the request on the wire has arrived by then
 
 
 class Connection(asyncio.Protocol):
@@ -23,11 +25,12 @@ class Connection(asyncio.Protocol):
         self._reply: Reply | None = None
         self._headers: Headers = []
         self._head_bytes = 0
+        self._sent_at = 0.0
         self._complete = False
         self._reusable = False
 
     def send(self, head: bytes, body: bytes) -> Reply:
-        self._reply, self._head_bytes = Reply(self.transport), 0
+        self._reply, self._head_bytes, self._sent_at = Reply(self.transport), 0, time.monotonic()
         self.transport.writelines((head, body))
         return self._reply
 
@@ -63,7 +66,11 @@ class Connection(asyncio.Protocol):
         framed = any(name in (b"content-length", b"transfer-encoding") for name, _ in reply.headers)
         if reply.status and not framed and exc is None:
             reply.end()
-        elif self.idle_since and not (reply.status or self._head_bytes):
+        elif (
+            self.idle_since
+            and not (reply.status or self._head_bytes)
+            and time.monotonic() - self._sent_at < _CROSSING_S
+        ):
             reply.end(TransportError("stale", "it closed the connection without a reply"))
         else:
             reply.end(TransportError("reset", "it closed the connection before its reply was complete"))

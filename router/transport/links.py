@@ -3,9 +3,11 @@
 import asyncio
 import copy
 import errno
+import socket
 import ssl
 import time
 from collections import deque
+from contextlib import suppress
 
 from router.fleet.address import Address
 from router.transport.connection import Connection
@@ -14,6 +16,7 @@ from router.transport.reply import Reply, TransportError
 _IDLE_S = 4.0  # vLLM and SGLang close an idle connection after 5 s
 _MAX_IDLE = 256
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 class Links:
@@ -104,4 +107,15 @@ class Links:
             raise TransportError("refused", f"can't connect: {error}")
         if connection.transport.is_closing():
             raise TransportError("refused", "it closed the connection at once")
+        if (sock := connection.transport.get_extra_info("socket")) is not None:
+            _keep_alive(sock)
         return connection
+
+
+def _keep_alive(sock: socket.socket) -> None:
+    """A host that loses power closes nothing, and an answer that isn't streamed has no time-out to end the wait."""
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEP_ALIVE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -14,7 +14,7 @@ class TransportError(Exception):
     refused  no connection was made, so nothing was sent
     timeout  the same, for lack of an answer
     local    the same, because the router is out of sockets or ports
-    stale    a pooled connection closed before any reply, most likely at the engine's keep-alive limit
+    stale    a pooled connection closed at once, with no reply, most likely at the engine's keep-alive limit
     reset    the connection broke
     """
 

@@ -19,6 +19,7 @@ MAX_HEADERS = 200
 _LONGEST_UNREAD_S = 600.0
 _CROWDED_IDLE_S = 2.0
 _LINGER_S = 1.0
+_OFFER_OF_HTTP2 = b"\r\nUpgrade: h2c\r\n"  # Java's client sends it by default, and the parser then skips the body
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class ClientConnection(HttpToolsProtocol):
         if self._surplus and self.cycle is None and not data.startswith((b"GET ", b"HEAD ")):  # probes still pass
             self._refuse(self._too_many())
             return
+        if self.cycle is None or self.cycle.response_complete:
+            data = data.replace(_OFFER_OF_HTTP2, b"\r\n", 1)
         super().data_received(data)
         if self._head_since is not None:
             self._head_bytes += len(data)

@@ -118,6 +118,13 @@ async def test_handoffs_that_a_decode_engine_refuses_are_released():
         assert prefill.counters.expired_leases == 0
 
 
+async def test_a_handoff_that_was_lost_on_its_way_to_a_live_engine_is_released():
+    async with pair({"lease_s": 600}) as (router, prefill, decode):
+        decode.script(Reset())
+        assert text_of(await router.http.post(CHAT, json=chat())) == expected_text(chat())
+        await until(lambda: prefill.pinned_blocks == 0, 20)
+
+
 @pytest.mark.parametrize("fault", [CutAfter(3), CutAfter(3, clean=True), CutAfter(3, inside=True, clean=True)])
 async def test_a_cut_stream_raises_in_the_official_client_and_is_not_replayed(fault):
     async with pools(1, 2) as (router, (prefill,), decodes):

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 
-from tests.support.engines import Reset, ScriptedEngine, running
-from tests.support.router import completion, pair, routed, text_of, until
+from tests.support.engines import Hang, Reset, ScriptedEngine, reset, running
+from tests.support.router import completion, pair, raw_client, routed, text_of, until
 
 COMPLETIONS = "/v1/completions"
 
@@ -31,6 +31,24 @@ async def test_a_kept_connection_that_turns_out_closed_costs_no_retry():
         prefill.script(None, Reset())
         for _ in range(2):
             assert text_of(await router.http.post(COMPLETIONS, json=completion()))
+
+
+async def test_a_kept_connection_that_breaks_during_the_work_is_a_failure_like_any_other():
+    async with pair(retries=0) as (router, prefill, _):
+        prefill.script(None, lambda exchange, _: asyncio.get_running_loop().call_later(1.2, reset, exchange))
+        replies = [await router.http.post(COMPLETIONS, json=completion()) for _ in range(2)]
+        assert ([reply.status_code for reply in replies], len(prefill.generations)) == ([200, 502], 2)
+
+
+async def test_the_kernel_watches_for_an_engines_host_that_has_vanished():
+    async with pair() as (router, _, decode):
+        decode.script(Hang())
+        async with raw_client(router, completion()):
+            await until(lambda: decode.generations)
+            (journey,) = router.service.journeys
+            sock = journey._attempt.decode.reply._transport.get_extra_info("socket")
+            assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 5
 
 
 async def test_there_is_no_hidden_limit_on_open_streams():

@@ -34,6 +34,24 @@ async def test_pipelined_requests_are_answered_in_order():
             assert b"x-request-id: r%d" % number in await asyncio.wait_for(reader.readuntil(ending), 30)
 
 
+async def test_an_offer_of_http_2_is_passed_over_and_the_body_still_read():
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "HTTP2-Settings": "AAEAAEAA", "Upgrade": "h2c"}
+    async with pair() as (router, _, _):
+        for _ in range(2):
+            reply = await router.http.post(COMPLETIONS, json=completion(), headers=offer)
+            assert text_of(reply) == expected_text(completion())
+
+
+async def test_http_1_0_gets_its_stream_and_its_hang_up_is_noticed():
+    body = json.dumps(completion(max_tokens=100_000, stream=True)).encode()
+    head = b"POST /v1/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    async with pair({"speed": 1}) as (router, _, decode):
+        async with raw_client(router, head=head) as (reader, _):
+            await asyncio.wait_for(reader.readuntil(b"data: "), 30)
+        await until(lambda: decode.open_requests == 0)
+        await router.settled()
+
+
 async def test_headers_past_the_limit_are_refused():
     async with pair() as (router, prefill, _):
         many = {f"x-{number}": "1" for number in range(201)}
