@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from engine_state.record import EngineState
-from router.fleet.address import Address
 from router.fleet.booking import BookingIds
 from router.fleet.engine import Engine, FeedStatus
 from router.fleet.reports import Report
@@ -48,8 +47,8 @@ class Fleet:
 
     def add(self, spec: EngineSpec) -> Engine:
         """Raises ValueError for an engine that is already a member."""
-        place = (spec.address.place, spec.rank)
-        if spec.name in self._by_name or any((e.spec.address.place, e.spec.rank) == place for e in self):
+        neighbours = self.ties.at(spec.address)
+        if spec.name in self._by_name or any(each.spec.rank == spec.rank for each in neighbours):
             raise ValueError(f"engine {spec.name} is given twice; one that takes both legs is an --engine")
         if len(self) >= MAX_ENGINES:
             raise ValueError(f"a router takes at most {MAX_ENGINES} engines")
@@ -57,12 +56,16 @@ class Fleet:
             self._last_serial = serial
         self._last_serial = serial
         engine = self._by_serial[serial] = self._by_name[spec.name] = Engine(spec, serial, self.feed, self.dialect)
+        self.ties.add(engine)
+        if spec.rank is not None:
+            engine.other_ranks = self.ties.at(spec.address)
         self.changed()
         return engine
 
     def remove(self, engine: Engine) -> None:
         """Requests that it is serving run to their end."""
         del self._by_serial[engine.serial], self._by_name[engine.name]
+        self.ties.remove(engine)
         self.cache_lost(engine)
         self.changed()
 
@@ -73,12 +76,6 @@ class Fleet:
     def changed(self) -> None:
         self.version += 1
         self._models = None
-        self.ties.membership_changed()
-        ranks: dict[Address, list[Engine]] = {}
-        for engine in self:
-            if engine.spec.rank is not None:
-                engine.other_ranks = together = ranks.setdefault(engine.spec.address, [])
-                together.append(engine)
 
     def cache_lost(self, engine: Engine) -> None:
         engine.has_read_from.clear()

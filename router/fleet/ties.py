@@ -7,14 +7,15 @@ the engine; the record's URL is the engine's.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from engine_state.record import EngineState
-from router.fleet.address import parse_address
+from router.fleet.address import Address, parse_address
 from router.fleet.booking import BookingIds
 from router.fleet.engine import Engine
 
 Evidence = Literal["name", "request id", "url"]
+Key = TypeVar("Key")
 
 _STRENGTH: dict[Evidence | None, int] = {"name": 3, "request id": 2, "url": 1, None: 0}
 _RECHECK_S = 0.5
@@ -42,7 +43,7 @@ class Ties:
         self._ids = ids
         self._stale_after_s = stale_after_s
         self._holders: dict[tuple[Engine, int], Tie] = {}
-        self._by_name: dict[str, list[Engine]] = {}
+        self._by_name: dict[str | None, list[Engine]] = {}
         self._by_place: dict[tuple[str, int, str], list[Engine]] = {}
 
     def engine_for(self, name: str, state: EngineState, now: float) -> Engine | None:
@@ -63,15 +64,19 @@ class Ties:
             self._check(name, tie, now)
         return tie.engine
 
-    def membership_changed(self) -> None:
-        self._by_name, self._by_place = {}, {}
-        for engine in self._engines.values():
-            self._by_place.setdefault(engine.spec.address.place, []).append(engine)
-            if engine.spec.given_name:
-                self._by_name.setdefault(engine.spec.given_name, []).append(engine)
-        for tie in self.records.values():
-            if tie.engine is not None and self._engines.get(tie.engine.serial) is not tie.engine:
-                self._untie(tie)
+    def at(self, address: Address) -> list[Engine]:
+        """The engine there, or its ranks. The list follows later changes."""
+        return self._by_place.get(address.place, [])
+
+    def add(self, engine: Engine) -> None:
+        self._by_place.setdefault(engine.spec.address.place, []).append(engine)
+        self._by_name.setdefault(engine.spec.given_name, []).append(engine)
+
+    def remove(self, engine: Engine) -> None:
+        _discard(self._by_place, engine.spec.address.place, engine)
+        _discard(self._by_name, engine.spec.given_name, engine)
+        for tie in [tie for tie in self.records.values() if tie.engine is engine]:
+            self._untie(tie)
 
     def forget_silent(self, now: float) -> None:
         for name in [name for name, tie in self.records.items() if now - tie.heard_at > _FORGET_S]:
@@ -119,3 +124,9 @@ class Ties:
 
 def _of_rank(engines: list[Engine] | None, rank: int) -> Engine | None:
     return next((engine for engine in engines or () if engine.spec.rank in (None, rank)), None)
+
+
+def _discard(groups: dict[Key, list[Engine]], key: Key, engine: Engine) -> None:
+    groups[key].remove(engine)
+    if not groups[key]:
+        del groups[key]
