@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from engine_state import periodic
 from engine_state.publisher import Publisher
 from engine_state.reader import Reader
 from engine_state.record import decode
@@ -137,3 +138,11 @@ def test_failing_callbacks_do_not_end_the_threads(tmp_path, running):
     running(Publisher(open_store(str(tmp_path)), sample, period_s=0.002))
     running(Reader(open_store(str(tmp_path)), lambda batch: batches.append(batch) or batches[3], period_s=0.002))
     until(lambda: len(batches) > 5)
+
+
+def test_a_tick_that_used_an_hour_of_cpu_is_followed_by_another_at_once(tmp_path, publish, read, monkeypatch):
+    """As a watch of pods has, when it breaks after weeks."""
+    monkeypatch.setattr(periodic.time, "thread_time", itertools.count(step=3600).__next__)
+    monkeypatch.setattr(periodic, "LONGEST_PAUSE_S", 0.01)
+    publish(tmp_path.as_uri())
+    more_arrive(read(tmp_path.as_uri())[1])
