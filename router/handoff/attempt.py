@@ -217,4 +217,8 @@ class Attempt:
             priority=request.priority,
             headers=request.headers,
         ):
+            # The canary also passes a read that is stuck on a frozen prefill engine, so that one must answer after it.
+            passed_at = time.monotonic()
+            while self.prefill is not None and self.prefill.engine.health.probed_at < passed_at:
+                await asyncio.sleep(0.05)
             lease.confirm(time.monotonic())

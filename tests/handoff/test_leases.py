@@ -126,3 +126,22 @@ async def test_a_leg_that_was_on_its_way_when_the_cache_fell_under_suspicion_is_
         decode.script(suspect)
         assert text_of(await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})) == expected_text(BODY)
         assert len(prefill.generations) == 2 and "cache_salt" in decode.generations[-1].json
+
+
+async def test_a_canary_that_passes_a_read_from_a_frozen_engine_proves_nothing(stream):
+    async with pair({"lease_s": 2}, kv_lease_secs=2) as (router, prefill, decode):
+        send = decode.connector.send
+
+        async def held_up(*arguments):
+            decode.connector.send = send
+            await asyncio.sleep(2.5)
+            await send(*arguments)
+
+        def freeze_prefill(exchange, serve):
+            prefill.script(Delay(2.5), path="/health")
+            prefill.engine.leases.renew = lambda _: None
+            decode.connector.send = lambda verb, *rest: (held_up if verb == "read" else send)(verb, *rest)
+            serve()
+
+        decode.script(freeze_prefill)
+        assert text_of(await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})) == expected_text(BODY)
