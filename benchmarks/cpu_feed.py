@@ -22,7 +22,7 @@ RATE = 100
 def feed(seconds: float, rounds: int) -> Iterator[tuple[str, float]]:
     """The feed's share is the router's CPU with it, less that without it, which is mostly health probes."""
     for count in FLEET_SIZES:
-        with idle_engines(count, publish=False) as engines, _redis() as uri, ExitStack() as stack:
+        with idle_engines(count, publish=False) as engines, run_redis() as uri, ExitStack() as stack:
             with run_router(OURS, engines) as router:
                 time.sleep(SETTLE_S)
                 without = _core_percent(router, seconds * 2)
@@ -55,7 +55,7 @@ def _core_percent(router: Running, seconds: float) -> float:
 
 
 @contextmanager
-def _redis() -> Iterator[str]:
+def run_redis() -> Iterator[str]:
     if not (program := shutil.which("redis-server")):
         raise UsageError("redis-server is not installed; leave the feed out with --sections")
     port = free_port()
