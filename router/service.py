@@ -57,16 +57,15 @@ class Service:
         self.prober = Prober(self.fleet, _links(settings), _probe_limits(settings))
         self.feed = _feed(settings, self.fleet)
         self.dialects = Dialects(self.placer, self.links, settings.kv_connector, settings.kv_handoff_key)
-        stores = {name for name, dialect in self.dialects.items() if dialect.through_store}
-        self.observer = self.telemetry = Telemetry(settings, self.placer, stores)
+        self.telemetry = Telemetry(settings, self.placer)
         self.context = Context(
             self.placer,
             Admission(self.placer, _queue_limits(settings)),
             self.links,
             self.dialects,
-            Releaser(self.placer, self.links, self.observer),
+            Releaser(self.placer, self.links, self.telemetry),
             RetryBudget(),
-            self.observer,
+            self.telemetry,
             _request_limits(settings),
         )
         self.sources = Sources(settings, self.placer, self.prompts, self.links)

@@ -20,6 +20,12 @@ def _level(name: str, by: str = "engine") -> str:
     return f"max by ({by}) ({series(f'engine_{name}', _ENGINE)})"
 
 
+def _beyond_ledger(shadow: str, *live: str) -> str:
+    """Each router against its own ledger, which may or may not hold the others' bookings."""
+    reported = " + ".join(series(f"engine_{name}", _ENGINE) for name in live)
+    return f"max by (engine) ({reported} - {series(f'engine_{shadow}', _ENGINE)})"
+
+
 def _each_engine(title: str, meaning: str, unit: str, query: str, width: int = 12) -> Panel:
     return graph(title, meaning, unit, {"{{engine}}": query}, width=width)
 
@@ -44,8 +50,7 @@ def target_choices() -> Dashboard:
     choices, passed = "target_choices_total", "engines_passed_over_total"
     live, handoffs = rate(choices, 'source!="ledger"'), rate("plans_total", 'plan="handoff"')
     disagreed = rate("compare_decisions_total", 'verdict=~"{}"'.format("|".join(DISAGREEMENTS)))
-    requests = f"{_level('running_requests')} + {_level('waiting_requests')}"
-    booked = f"sum by (engine) ({series('engine_open_bookings', _ENGINE)})"
+    unbooked = _beyond_ledger("open_bookings", "running_requests", "waiting_requests")
     rows: dict[str, list[Panel]] = {
         "Now": [
             figure("Requests", "Ended in each second.", "reqps", rate("requests_total")),
@@ -62,26 +67,26 @@ def target_choices() -> Dashboard:
             _split("Prefill targets", "Local plans included.", choices, "engine", _FIRST_LEG, _ENGINE),
             _split("Decode targets", "Local plans included.", choices, "engine", 'leg!="prefill"', _ENGINE),
             _split("Why", "The weightiest way in which the winner differed.", choices, "reason", _ENGINE),
-            _split("By what state", "A ledger sees only its own router's requests.", choices, "source", _ENGINE),
+            _split("By what state", "A ledger sees only what routers sent.", choices, "source", _ENGINE),
         ],
         "Who was avoided": [
             _split("Passed over, by reason", "Stalled, at the KV wall or unhealthy.", passed, "reason", _ENGINE),
             _split("Passed over, by engine", "Choices that it missed while unfit.", passed, "engine, reason", _ENGINE),
         ],
         "Live against shadow": [
-            _each_engine("Requests that no ledger has", "Reported, less booked.", "short", f"{requests} - {booked}", 8),
+            _each_engine("Requests that the ledger lacks", "Reported, less booked.", "short", unbooked, 8),
             _each_engine(
-                "KV use that no ledger has",
+                "KV use that the ledger lacks",
                 "Below zero where requests share a prefix, which a ledger counts for each.",
                 "percentunit",
-                f"{_level('kv_used_ratio')} - sum by (engine) ({series('engine_shadow_kv_used_ratio', _ENGINE)})",
+                _beyond_ledger("shadow_kv_used_ratio", "kv_used_ratio"),
                 8,
             ),
             _each_engine(
-                "Stall that no ledger has",
+                "Stall that the ledger lacks",
                 "Tokens left in the largest prefill: reported, less booked.",
                 "short",
-                f"{_level('max_prefill_remaining_tokens')} - {_level('shadow_max_prefill_remaining_tokens')}",
+                _beyond_ledger("shadow_max_prefill_remaining_tokens", "max_prefill_remaining_tokens"),
                 8,
             ),
         ],

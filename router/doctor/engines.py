@@ -1,19 +1,16 @@
 """Whether each engine answers, and whether their models, roles and connectors fit together."""
 
 from collections.abc import Iterator, Sequence
-
-import msgspec
+from contextlib import suppress
 
 from router.doctor.counters import read_counters
 from router.doctor.findings import Finding, quoted, some_of
 from router.fleet.engine import Engine
+from router.fleet.probes import model_cards
+from router.handoff.dialects import STORE_DIALECTS
 from router.handoff.dialects.detect import revealed_dialect
 from router.service import Service
 from router.transport.reply import TransportError
-
-
-class _Listing(msgspec.Struct):
-    data: list[dict[str, object]]
 
 
 async def check_engine(service: Service, engine: Engine) -> Finding:
@@ -29,7 +26,8 @@ async def check_engine(service: Service, engine: Engine) -> Finding:
     if models.status in (401, 403):
         remedy = "Give the key that the engine was started with as --api-key."
         return Finding("FAIL", engine.name, f"refuses the router's key with {models.status}", remedy)
-    engine.models = engine.models or _cards(models.body)
+    with suppress(ValueError, RecursionError):
+        engine.models = engine.models or model_cards(models.body)
     if not engine.models:
         fact = f"lists no model: {address.url}/v1/models answers {models.status} ({quoted(models.body)})"
         return Finding("FAIL", engine.name, fact, "Give the address of the engine's OpenAI server.")
@@ -59,7 +57,7 @@ async def check_connector(service: Service, engine: Engine) -> Finding | None:
         return None
     state = engine.report.state if engine.report else None
     speaks = revealed_dialect(engine)
-    if speaks is None and engine.dialect not in service.telemetry.store_dialects:
+    if speaks is None and engine.dialect not in STORE_DIALECTS:
         counters = await read_counters(service, engine)
         speaks = counters.dialect if counters else None
     if speaks not in (None, engine.dialect):
@@ -84,11 +82,3 @@ def _how_to_reach(error: TransportError) -> str:
     if error.kind == "timeout":
         return "Check the route and any firewall between here and there, and that the engine isn't frozen."
     return "Start the engine, or correct its URL. To be reached from another host or container it needs --host 0.0.0.0."
-
-
-def _cards(body: bytes) -> dict[str, dict[str, object]]:
-    try:
-        cards = msgspec.json.decode(body, type=_Listing).data
-    except (ValueError, RecursionError):
-        return {}
-    return {name: card for card in cards if isinstance(name := card.get("id"), str)}

@@ -32,6 +32,7 @@ MAX_PAIRS = 256
 _PROMPT_WORDS = 600  # more than two of LMCache's chunks
 _WORDS = ("red", "blue", "old", "new", "sun", "sea", "day", "one", "two", "map", "key", "car", "box", "cat", "run")
 _COUNTER_LAG_S = 2.0
+_HANDOFF_S = 120.0
 _CONNECTOR = "Check that --kv-connector names the connector in both engines' --kv-transfer-config."
 _NETWORK = (
     "Read the decode engine's log. It must reach the prefill engine's KV ports (for NIXL, set "
@@ -44,7 +45,7 @@ class _PairPlacer(Placer):
         rules = Rules("always")
         super().__init__(service.fleet, make_policy("round_robin", rules), rules)
         self._pair = replace(
-            Pools.of([prefill, decode], rules, _common_model(prefill, decode)),
+            Pools.of([prefill, decode], rules, several_families=False),
             prefill=[prefill],
             decode=[decode],
             local=(),
@@ -108,7 +109,8 @@ async def check_pair(service: Service, prefill: Engine, decode: Engine) -> Findi
             fact,
             f"Pass --kv-connector {after.dialect}." if after.dialect not in (None, prefill.dialect) else _CONNECTOR,
         )
-    if after.prompt_tokens - before.prompt_tokens > tokens * 1.5:
+    legs_counted = 2 if prefill.spec.address == decode.spec.address else 1  # ranks share their /metrics
+    if after.prompt_tokens - before.prompt_tokens > tokens * (legs_counted + 0.5):
         fact = f"both legs answered and {decode.name} received KV, but other requests moved its counters too"
         return finding("warn", fact, "For proof, run the doctor while it has no traffic.")
     fact = f"{received:.0f} of {tokens} tokens' KV moved by {prefill.dialect}, in {took_s:.2f} s"
@@ -124,16 +126,13 @@ async def _hand_over(service: Service, prefill: Engine, decode: Engine) -> tuple
     if placement is None:
         raise NoEngineError(f"{decode.name} has no room in its KV cache")
     attempt = Attempt(replace(service.context, placer=placer), Ticket(request, time.monotonic()), placement, b"")
+    limit_s = service.settings.request_timeout_secs or _HANDOFF_S
     running, failure = asyncio.create_task(attempt.run()), None
     try:
         while not (await asyncio.wait([running], timeout=0.1))[0]:
             attempt.check(now := time.monotonic())
             leg = attempt.decode or attempt.prefill
-            if (
-                leg
-                and leg.sent
-                and now - placement.offer.now > (limit_s := service.settings.request_timeout_secs or 120)
-            ):
+            if leg and leg.sent and now - placement.offer.now > limit_s:
                 leg.fail("timeout", f"nothing came in {limit_s:g} s")
         return attempt, running.result()
     except LegError as error:

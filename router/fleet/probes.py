@@ -33,6 +33,12 @@ class _Models(msgspec.Struct):
     data: list[dict[str, object]]
 
 
+def model_cards(listing: bytes) -> dict[str, dict[str, object]]:
+    """The entries of a /v1/models reply, by id. Raises ValueError or RecursionError."""
+    entries = msgspec.json.decode(listing, type=_Models).data[:_MAX_MODELS]
+    return {name: entry for entry in entries if isinstance(name := entry.get("id"), str)}
+
+
 class Prober:
     def __init__(self, fleet: Fleet, links: Links, limits: ProbeLimits) -> None:
         self.limits = limits
@@ -117,11 +123,10 @@ class Prober:
     async def _list_models(self, engine: Engine) -> None:
         try:
             reply = await self.links.fetch(engine.spec.address, "GET", "/v1/models", timeout_s=self.limits.timeout_s)
-            entries = msgspec.json.decode(reply.body, type=_Models).data[:_MAX_MODELS]
+            models = model_cards(reply.body)
         except (TransportError, ValueError, RecursionError) as error:
             logger.debug("%s lists no models: %s", engine.name, error)
             return
-        models = {name: entry for entry in entries if isinstance(name := entry.get("id"), str)}
         before, engine.models = engine.models, models
         if before.keys() != models.keys() and engine in self._fleet:
             self._fleet.changed()

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -35,10 +35,9 @@ class _Line(Summary, omit_defaults=True):
 
 
 class DecisionLog(Periodic):
-    def __init__(self, path: Path, store_dialects: Collection[str] = (), max_bytes: int = MAX_FILE_BYTES) -> None:
+    def __init__(self, path: Path, max_bytes: int = MAX_FILE_BYTES) -> None:
         super().__init__(f"decision log {path}", _PERIOD_S)
         self._path = path
-        self._store_dialects = store_dialects
         self._max_bytes = max_bytes
         self._encode = msgspec.json.Encoder(enc_hook=str).encode
         self._pending: deque[bytes] = deque()
@@ -72,7 +71,7 @@ class DecisionLog(Periodic):
         if demand.session:
             line.session = f"{demand.session_key:016x}"
         if decision.attempts and is_troubled(decision.history):
-            line.explanation = explain(decision, self._store_dialects).attempts
+            line.explanation = explain(decision).attempts
         elif decision.attempts:
             placement = decision.attempts[-1].attempt.placement
             if placement.prefill is not None and placement.plan.prefill.terms:

@@ -1,6 +1,6 @@
 """Why a request went where it did: every candidate as it looked then, and what each loser lost on."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -12,7 +12,7 @@ from router.placement.placer import Assignment, Placement
 from router.telemetry.recent import Context, Decision, cost_of
 from router.telemetry.summary import Summary, micros, summarise
 from router.telemetry.timings import Timings, timings_of
-from router.telemetry.tokens import TokenSources, token_sources
+from router.telemetry.tokens import COMPUTING_ROUTES, TokenSources, token_sources
 
 _TIE_FRAC = 0.01
 _STAYED = "one engine alone was the better plan"
@@ -73,19 +73,17 @@ class Explanation(msgspec.Struct):
     attempts: list[AttemptView]
 
 
-def explain(decision: Decision, store_dialects: Collection[str]) -> Explanation:
-    return Explanation(
-        summarise(decision, Summary), [_attempt(decision.history, c, store_dialects) for c in decision.attempts]
-    )
+def explain(decision: Decision) -> Explanation:
+    return Explanation(summarise(decision, Summary), [_attempt(decision.history, c) for c in decision.attempts])
 
 
-def _attempt(history: History, context: Context, store_dialects: Collection[str]) -> AttemptView:
+def _attempt(history: History, context: Context) -> AttemptView:
     attempt, placement = context.attempt, context.attempt.placement
     plan, second, failure = placement.plan, placement.second_offer, attempt.failure
     answer = history.usage if attempt is history.attempts[-1] else None
 
     def leg(each: Assignment) -> LegView:
-        tokens = token_sources(attempt, each, answer, store_dialects)
+        tokens = token_sources(attempt, each, answer) if history.route in COMPUTING_ROUTES else None
         return LegView(each.booking.leg, each.engine.name, each.booking.id, tokens)
 
     live = None

@@ -70,7 +70,9 @@ ENGINE_GAUGES: Sequence[tuple[Family, Samples]] = (
     ),
     _level("prefill_backlog_seconds", "The predicted time of the prefills ahead.", lambda r: r.live.prefill_backlog_s),
     _level("kv_pinned_ratio", "The share of its GPU KV held for a decode engine to read.", lambda r: r.pinned_frac),
-    _level("open_bookings", "Legs that this router has booked on it and not yet ended.", lambda r: r.shadow.requests),
+    _level(
+        "open_bookings", "Legs in its ledger, other routers' included if they are heard.", lambda r: r.shadow.requests
+    ),
     _level("shadow_kv_used_ratio", "Its KV use by the ledger alone.", lambda r: r.shadow.kv_used_frac),
     _level(
         "shadow_max_prefill_remaining_tokens",

@@ -3,13 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from router.errors import UsageError
 from router.fleet.engine import Engine
 from router.handoff.history import AttemptHistory, History, Observer, Release
-from router.handoff.routes import ROUTES
 from router.placement.offer import Policy
 from router.placement.placer import Placer
 from router.placement.policies import make_policy
@@ -21,6 +19,7 @@ from router.telemetry.logs import TroubleLog
 from router.telemetry.metrics import Metrics
 from router.telemetry.recent import Context, Decision, Recent, is_troubled
 from router.telemetry.tally import Tally
+from router.telemetry.tokens import COMPUTING_ROUTES
 
 if TYPE_CHECKING:
     from router.telemetry.tracing import Tracing
@@ -29,19 +28,17 @@ logger = logging.getLogger(__name__)
 
 _TICK_S = 0.1
 _BATCH = 16
-_TRACED_ROUTES = frozenset(path for path, route in ROUTES.items() if route.work != "none")
 
 
 class Telemetry(Observer):
     """Making one raises UsageError."""
 
-    def __init__(self, settings: Settings, placer: Placer, store_dialects: Collection[str] = ()) -> None:
+    def __init__(self, settings: Settings, placer: Placer) -> None:
         self.started_at = time.monotonic()
-        self.store_dialects = store_dialects
         self.metrics = Metrics()
-        self.tally = Tally(self.metrics, placer.fleet, store_dialects)
+        self.tally = Tally(self.metrics, placer.fleet)
         self.recent = Recent()
-        self.log = DecisionLog(settings.decision_log, store_dialects) if settings.decision_log else None
+        self.log = DecisionLog(settings.decision_log) if settings.decision_log else None
         self._fleet = placer.fleet
         self._ended: list[History] = []
         self._trouble = TroubleLog()
@@ -102,7 +99,7 @@ class Telemetry(Observer):
     def _record(self, history: History) -> None:
         decision = self.recent.open.pop(history, None) or Decision(history)
         self.tally.ended(history)
-        if self.log is not None and history.demand is not None and history.route in _TRACED_ROUTES:
+        if self.log is not None and history.demand is not None and history.route in COMPUTING_ROUTES:
             self.log.add(decision)
         if self._tracing is not None:
             self._tracing.ended(history)

@@ -60,7 +60,7 @@ def decision_routes(service: Service) -> APIRouter:
         if (found := telemetry.recent.find(request_id)) is None:
             message = f"no recent request has the id {request_id[:200]!r}; --decision-log keeps more of them"
             raise RequestError(404, "decision_not_found", message)
-        return _json(explain(found, telemetry.store_dialects))
+        return _json(explain(found))
 
     return routes
 

@@ -16,6 +16,7 @@ from router.telemetry.recent import Decision
 from router.telemetry.scrape import policy_name, read_engines, state_mode
 from router.telemetry.slices import gather_slowly
 from router.telemetry.summary import Summary, summarise
+from router.telemetry.tokens import COMPUTING_ROUTES
 
 _WINDOW_S = 10.0
 _WINDOW_REQUESTS = 400
@@ -109,7 +110,7 @@ async def status(service: Service) -> Status:
 
 def _figures(ended: Sequence[Summary], span_s: float) -> Figures:
     waits = sorted(each.first_token_s for each in ended if each.first_token_s is not None)
-    reported = [each for each in ended if each.cached_tokens is not None]
+    reported = [each for each in ended if each.cached_tokens is not None and each.route in COMPUTING_ROUTES]
     verdicts = [each.live_verdict for each in ended if each.live_verdict]
     return Figures(
         len(ended) / max(span_s, 0.001),

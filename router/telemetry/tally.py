@@ -1,7 +1,7 @@
 """Moves the metrics as requests are placed, answered and ended."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
@@ -9,7 +9,7 @@ from router.handoff.history import AttemptHistory, History
 from router.placement.placer import Assignment, Placement
 from router.telemetry.metrics import Metrics
 from router.telemetry.timings import inter_token_s, output_tokens, timings_of
-from router.telemetry.tokens import TokenSources, token_sources
+from router.telemetry.tokens import COMPUTING_ROUTES, TokenSources, token_sources
 
 RETARGETED = "retargeted"
 
@@ -19,11 +19,10 @@ _MAX_WORD_LENGTH = 64
 
 
 class Tally:
-    def __init__(self, metrics: Metrics, fleet: Fleet, store_dialects: Collection[str]) -> None:
+    def __init__(self, metrics: Metrics, fleet: Fleet) -> None:
         self.left_out: Sequence[tuple[Engine, str]] = ()  # of offers, and why, as of the last tick
         self._metrics = metrics
         self._fleet = fleet
-        self._store_dialects = store_dialects
         self._unsettled: dict[History, AttemptHistory] = {}
         self._reasons: set[str] = set()
         self._placed: defaultdict[str | None, int] = defaultdict(int)  # for each model, since the last tick
@@ -62,9 +61,11 @@ class Tally:
         attempt = history.attempts[-1]
         if attempt.failure is not None:
             self._failed(attempt)
+        if history.route not in COMPUTING_ROUTES:
+            return
         leg = attempt.placement.decode
         if leg.booking.sent_at is not None:
-            self._account(leg, token_sources(attempt, leg, history.usage, self._store_dialects))
+            self._account(leg, token_sources(attempt, leg, history.usage))
         if tokens := output_tokens(history):
             metrics.output_tokens.values[leg.engine.name,] += tokens
         if history.outcome == "ok" and history.ended_at is not None:
@@ -100,7 +101,7 @@ class Tally:
             return
         metrics, placement, timings = self._metrics, attempt.placement, timings_of(attempt)
         if placement.prefill is not None:
-            self._account(placement.prefill, token_sources(attempt, placement.prefill, None, ()))
+            self._account(placement.prefill, token_sources(attempt, placement.prefill, None))
             if placement.decode.booking.sent_at is not None:
                 self._chose(placement.decode, decode_reason(placement))
         if timings.prefill_s is not None:

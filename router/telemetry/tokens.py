@@ -1,12 +1,15 @@
 """Where each leg's prompt tokens came from. The parts always add up to the prompt."""
 
-from collections.abc import Collection
-
 import msgspec
 
+from router.handoff.dialects import STORE_DIALECTS
 from router.handoff.history import AttemptHistory
+from router.handoff.routes import ROUTES
 from router.placement.demand import Usage
 from router.placement.placer import Assignment
+
+# The others tokenize, or fetch a stored response, whose usage was counted when it was made.
+COMPUTING_ROUTES = frozenset(path for path, route in ROUTES.items() if route.work != "none")
 
 _UNKNOWN = Usage()
 _USUAL_BLOCK_TOKENS = 16
@@ -22,9 +25,7 @@ class TokenSources(msgspec.Struct, gc=False):
     reported: bool  # the engine said how much was cached; otherwise the prediction stands in
 
 
-def token_sources(
-    attempt: AttemptHistory, leg: Assignment, answer: Usage | None, store_dialects: Collection[str]
-) -> TokenSources | None:
+def token_sources(attempt: AttemptHistory, leg: Assignment, answer: Usage | None) -> TokenSources | None:
     """None for a leg that wasn't seen to get through its prompt. `answer` is the usage that the client was sent."""
     source, prefilled = attempt.placement.prefill, attempt.prefill_usage
     if leg is source:
@@ -36,7 +37,7 @@ def token_sources(
         return _looked_up(leg, answer)
     prompt = answer.prompt_tokens or (prefilled or _UNKNOWN).prompt_tokens or leg.booking.prompt_tokens
     predicted, _ = _predicted(leg, prompt)
-    if source.engine.dialect not in store_dialects:
+    if source.engine.dialect not in STORE_DIALECTS:
         # A decode engine repeats the prefill engine's count, so its own hit is never reported.
         return TokenSources(prompt, predicted, 0, prompt - predicted, 0, predicted, False)
     reported = answer.cached_tokens is not None

@@ -173,6 +173,13 @@ async def test_a_trtllm_worker_is_asked_twice_only_when_its_build_changes():
         assert (len(fleet.prefill.legs), fleet.decode.counters.transfers) == (8, 6)
 
 
+async def test_an_older_trtllm_build_gives_the_client_its_own_error():
+    async with fleet_of("trtllm", engines={"connector": OlderTrtllmConnector}) as fleet:
+        await fleet.answers_right()
+        reply = await fleet.post(CHAT, chat(PROMPT, max_tokens=10**7))
+        assert reply.status_code == 400 and "disagg_request_id" not in reply.text
+
+
 @pytest.mark.parametrize(("key", "status"), [("shared", 200), ("another", 400), (None, 400)])
 async def test_trtllm_hand_offs_are_signed(key, status):
     class Guarded(TrtllmConnector):

@@ -58,6 +58,12 @@ async def test_every_pair_of_a_good_fleet_is_proved_and_nothing_stays_pinned(tmp
         assert not any(engine.pinned_blocks for engine in fleet)
 
 
+async def test_two_ranks_of_one_engine_are_not_taken_for_other_traffic():
+    async with running(ScriptedEngine(data_parallel_size=2)) as fleet:
+        found = await findings(engine=fleet, data_parallel_size=2)
+    assert [each.level for each in found if " -> " in each.subject] == ["ok", "ok"]
+
+
 async def test_the_exit_status_tells():
     async with two() as (prefill, decode, _):
         said, status = await command("--prefill", prefill.url, "--decode", decode.url)

@@ -7,6 +7,7 @@ import pytest
 
 from router.simulation.server import Connector, expected_text
 from tests.support.engines import ScriptedEngine, running
+from tests.support.router import text_of, until
 
 BODY = {"model": "sim", "prompt": "The river runs past the old mill. " * 20, "max_tokens": 8}
 
@@ -23,14 +24,6 @@ async def pair():
         yield engines
 
 
-async def until(condition):
-    for _ in range(2000):
-        if condition():
-            return
-        await asyncio.sleep(0.005)
-    raise AssertionError("the condition never held")
-
-
 async def prefill(client, url, body=BODY):
     leg = {**body, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     return (await client.post(f"{url}/v1/completions", json=leg)).json()["kv_transfer_params"]
@@ -38,11 +31,6 @@ async def prefill(client, url, body=BODY):
 
 async def decode(client, url, params, **changes):
     return await client.post(f"{url}/v1/completions", json={**BODY, "kv_transfer_params": params, **changes})
-
-
-def text_of(reply):
-    assert reply.status_code == 200
-    return reply.json()["choices"][0]["text"]
 
 
 async def test_a_hand_off_moves_kv_and_unpins_it(client, pair):

@@ -53,3 +53,11 @@ async def test_kv_from_a_shared_store_is_not_called_a_transfer():
     parts, counters = seen.by("source", "prompt_tokens_by_source_total", leg="decode"), engines[1].counters
     assert "transferred" not in parts and parts["connector"] > 0
     assert parts["connector"] + parts["device_cache"] == counters.tier_hit_tokens + counters.local_hit_tokens
+
+
+async def test_tokenizing_computes_no_prompt():
+    async with running(ScriptedEngine()) as engines, routed(worker_urls=engines) as router:
+        assert (await router.http.post("/tokenize", json={"model": "sim", "prompt": "word " * 99})).status_code == 200
+        seen = await scraped(router.http)
+    assert seen.by("outcome", "requests_total", route="/tokenize") == {"ok": 1}
+    assert seen.total("prompt_tokens_total") == 0

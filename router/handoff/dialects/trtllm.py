@@ -44,7 +44,7 @@ class TrtllmHandoff(Handoff):
         super().__init__(request, source)
         self._dialect = dialect
         self._id = None if source in dialect.older_builds else _new_id()
-        self._amended = False
+        self._id_tried = self._id is not None
 
     def prefill_body(self) -> bytes:
         """It has all else of the client's, so that a bad request is refused before any KV is held."""
@@ -54,9 +54,12 @@ class TrtllmHandoff(Handoff):
 
     def amend(self, refusal: Reply) -> bool:
         """Newer builds want an id for the pair of legs, and older ones refuse it. A worker may have been upgraded."""
-        if self._amended or (self._id and not _ID_REFUSED.search(refusal.body)):
+        if self._id and _ID_REFUSED.search(refusal.body):
+            self._id = None
+        elif not self._id_tried:
+            self._id, self._id_tried = _new_id(), True
+        else:
             return False
-        self._amended, self._id = True, None if self._id else _new_id()
         return True
 
     def accept(self, prefill_reply: bytes) -> bool | Reply:

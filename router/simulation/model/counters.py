@@ -6,7 +6,6 @@ from dataclasses import dataclass
 @dataclass(slots=True)
 class Counters:
     steps: int = 0
-    busy_s: float = 0.0
     finished: int = 0
     aborted: int = 0
     preemptions: int = 0

@@ -133,7 +133,6 @@ class Engine:
             return
         self._run = None
         self.counters.steps += run.steps
-        self.counters.busy_s += run.steps * run.step_s
         for request, tokens in run.batch.chunks:
             self._advance(request, tokens, run.steps)
         self._start_loads(run.batch)
