@@ -8,10 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from router.fleet.sources.events.batches import apply_batch
-from router.fleet.sources.events.blocks import Blocks
-from router.fleet.sources.events.tokens import PromptTokens
-from router.fleet.sources.scrapes.vllm import VllmMetrics
+from router.sources.events.batches import apply_batch
+from router.sources.events.blocks import Blocks
+from router.sources.events.tokens import PromptTokens
+from router.sources.scrapes.vllm import VllmMetrics
 
 BLOCK, TOKENS, PROMPTS = 16, 8192, 100
 CAPTURE = Path(__file__).parents[1] / "tests/sources/captures/vllm_metrics.txt"

@@ -17,6 +17,8 @@ from typing import Any
 import prometheus_client
 
 from engine_state.record import EngineState
+from router.api.monitoring.scrape import scrape
+from router.api.monitoring.status import status
 from router.handoff.history import AttemptHistory, History, Observer
 from router.placement.demand import Demand, Prefix, Usage
 from router.service import Service
@@ -24,8 +26,6 @@ from router.settings import Settings
 from router.telemetry.metrics import Metrics
 from router.telemetry.observer import Telemetry
 from router.telemetry.recent import MAX_RECENT
-from router.telemetry.scrape import scrape
-from router.telemetry.status import status
 
 _REQUESTS = 32
 _ROUNDS = 21
@@ -69,8 +69,8 @@ def _report_requests(engines: int, blocks: int, log: Path) -> None:
     service, numbers = _service(engines, decision_log=log), itertools.count()
     _publish(service)
     unlogged = Telemetry(service.settings.model_copy(update={"decision_log": None}), service.placer)
-    for observer in (unlogged, service.telemetry) * MAX_RECENT:  # until each new decision replaces an old one
-        _serve(service, observer, next(numbers), blocks)
+    for telemetry in (unlogged, service.telemetry) * MAX_RECENT:  # until each new decision replaces an old one
+        _serve(service, telemetry, next(numbers), blocks)
     rounds = []
     for _ in range(_ROUNDS):
         costs_us = []

@@ -14,7 +14,6 @@ from router.fleet.feed import Feed
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
 from router.fleet.probes import ProbeLimits, Prober
-from router.fleet.sources.chosen import Sources
 from router.handoff.admission import Admission, QueueLimits
 from router.handoff.context import Context, RequestLimits
 from router.handoff.dialects import Dialects
@@ -29,6 +28,7 @@ from router.placement.pools import can_split
 from router.placement.prompt import PromptReader
 from router.settings import Settings
 from router.settings.reload import POLICIES
+from router.sources.chosen import Sources
 from router.telemetry.observer import Telemetry
 from router.transport.links import Links
 from router.transport.tls import engine_tls

@@ -8,12 +8,12 @@ from starlette.types import Receive, Scope, Send
 from router.api.auth import check_admin
 from router.api.engine_admin import engine_admin_routes
 from router.api.inference import Inference
+from router.api.monitoring.routes import decision_routes, open_routes
 from router.api.public import public_routes
 from router.api.workers import worker_routes
 from router.errors import RequestError
 from router.handoff.routes import route_for
 from router.service import Service
-from router.telemetry.routes import decision_routes, open_routes
 
 
 class App:

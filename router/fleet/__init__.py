@@ -1,1 +1,1 @@
-"""The engines: membership, health, state sources and the ledger."""
+"""The engines: their health, their records and the ledger."""

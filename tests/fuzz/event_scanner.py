@@ -4,9 +4,8 @@ pip install atheris && python -m tests.fuzz.event_scanner -max_total_time=180
 """
 
 import re
-import sys
-import tempfile
-from pathlib import Path
+
+from tests.fuzz.driver import fuzz
 
 SEEDS = [
     b'\x03data: {"choices":[]}\n\n: ping\n\ndata: {"usage":{"prompt_tokens":3,"completion_tokens":1,'
@@ -36,12 +35,4 @@ def check(data):
 
 
 if __name__ == "__main__":
-    import atheris
-
-    with atheris.instrument_imports(include=["router"]):
-        check(SEEDS[0])
-    with tempfile.TemporaryDirectory() as corpus:
-        for number, seed in enumerate(SEEDS):
-            Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([*sys.argv, corpus], check)
-        atheris.Fuzz()
+    fuzz(check, SEEDS)

@@ -4,9 +4,8 @@ pip install atheris && python -m tests.fuzz.request_reader -max_total_time=180
 """
 
 import json
-import sys
-import tempfile
-from pathlib import Path
+
+from tests.fuzz.driver import fuzz
 
 SEEDS = [
     b'{"model":"m","prompt":"hi","max_tokens":4,"n":2,"stream":true,"priority":1,"user":"u","cache_salt":"s"}',
@@ -52,12 +51,4 @@ def check(data):
 
 
 if __name__ == "__main__":
-    import atheris
-
-    with atheris.instrument_imports(include=["router"]):
-        check(SEEDS[0])
-    with tempfile.TemporaryDirectory() as corpus:
-        for number, seed in enumerate(SEEDS):
-            Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([*sys.argv, corpus], check)
-        atheris.Fuzz()
+    fuzz(check, SEEDS)

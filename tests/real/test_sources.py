@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 
-from router.fleet.sources.events.tokens import PromptTokens
 from router.placement.demand import Demand, Prefix
+from router.sources.events.tokens import PromptTokens
 from tests.real.asking import STORY
 from tests.real.test_handoff import reads_from
 from tests.real.watching import Prefill

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from router.fleet.sources.events.batches import apply_batch
-from router.fleet.sources.events.blocks import Blocks
-from router.fleet.sources.events.tokens import PromptTokens
+from router.sources.events.batches import apply_batch
+from router.sources.events.blocks import Blocks
+from router.sources.events.tokens import PromptTokens
 from tests.sources.events import BLOCK, batch, hashes_of, removed, stored
 
 A = list(range(16))

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from engine_state.record import Tier
-from router.fleet.sources.scrapes.sglang import SglangLoads
-from router.fleet.sources.scrapes.trtllm import TrtllmMetrics
-from router.fleet.sources.scrapes.vllm import VllmMetrics
+from router.sources.scrapes.sglang import SglangLoads
+from router.sources.scrapes.trtllm import TrtllmMetrics
+from router.sources.scrapes.vllm import VllmMetrics
 
 PAGE = (Path(__file__).parent / "captures/vllm_metrics.txt").read_bytes()
 LOAD = {"timestamp": 5.0, "num_running_reqs": 3, "num_waiting_reqs": 1, "token_usage": 0.26}

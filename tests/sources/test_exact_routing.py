@@ -88,7 +88,7 @@ async def test_a_prefill_in_progress_counts_before_its_events():
     ("fault", "result"), [(Hang(), "late"), (Status(404), "failed"), (Status(200, b"{"), "failed")]
 )
 async def test_without_token_ids_the_estimate_serves_and_the_engine_gets_a_rest(fault, result, monkeypatch):
-    monkeypatch.setattr("router.fleet.sources.events.tokenizer._PAUSE_S", 600)
+    monkeypatch.setattr("router.sources.events.tokenizer._PAUSE_S", 600)
     async with fleet(tokenize_timeout_secs=0.05 if result == "late" else 30) as (router, engines, _):
         for engine in engines:
             engine.script(fault, path="/tokenize", times=10)

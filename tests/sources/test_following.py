@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from router.fleet.sources.events.tokens import PromptTokens
 from router.placement.demand import Demand, Prefix
+from router.sources.events.tokens import PromptTokens
 from tests.sources.events import BLOCK, Publisher, hashes_of, removed, stored
 from tests.support.engines import ScriptedEngine
 from tests.support.router import routed, until
@@ -17,7 +17,7 @@ HIT, MISS, UNKNOWN = {"gpu": 16}, {}, None
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("router.fleet.sources.events.index.RETRY_S", 0.02)
+    monkeypatch.setattr("router.sources.events.index.RETRY_S", 0.02)
 
 
 def found(router, *prompts, rank=0):

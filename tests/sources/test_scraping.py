@@ -5,9 +5,9 @@ import time
 import pytest
 
 from router.errors import UsageError
-from router.fleet.sources.scrapes.vllm import VllmMetrics
 from router.service import Service
 from router.settings import Settings
+from router.sources.scrapes.vllm import VllmMetrics
 from tests.sources.test_endpoints import ITERATION, LOAD, PAGE, gauges
 from tests.support.engines import ScriptedEngine, Status, running
 from tests.support.router import completion, routed, until
@@ -83,7 +83,7 @@ async def test_ranks_that_are_targets_get_their_own_load():
 
 
 async def test_failures_leave_the_ledger_and_heal(caplog, monkeypatch):
-    monkeypatch.setattr("router.fleet.sources.scrapes.scraper.SEARCH_PAUSE_S", 0.01)
+    monkeypatch.setattr("router.sources.scrapes.scraper.SEARCH_PAUSE_S", 0.01)
     async with (
         ScriptedEngine() as engine,
         routed(worker_urls=[engine], engine_state_stale_secs=0.2, **OFTEN) as router,

@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from deploy.grafana import generate
+from router.api.monitoring.scrape import scrape
 from router.service import Service
 from router.settings import Settings
-from router.telemetry.scrape import scrape
 from tests.support.programs import require
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus"

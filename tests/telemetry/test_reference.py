@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import get_args
 
+from router.api.monitoring.scrape import ROUTER_GAUGES
 from router.handoff.history import Cause, Outcome, Phase, Release
 from router.telemetry.compare import Verdict
 from router.telemetry.gauges import ENGINE_GAUGES
 from router.telemetry.metrics import Metrics
-from router.telemetry.scrape import ROUTER_GAUGES
 
 DOC = (Path(__file__).parents[2] / "docs/observability.md").read_text()
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 
 from router.fleet.address import Address
-from router.fleet.sources.counts import Counts
-from router.fleet.sources.events.blocks import Blocks
+from router.sources.counts import Counts
+from router.sources.events.blocks import Blocks
 from router.transport.links import Links
 
 T = TypeVar("T")

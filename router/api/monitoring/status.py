@@ -8,12 +8,12 @@ from itertools import islice, takewhile
 
 import msgspec
 
+from router.api.monitoring.scrape import policy_name, read_engines, state_mode
 from router.placement.offer import Rules
 from router.service import Service
 from router.telemetry.compare import DISAGREEMENTS
 from router.telemetry.gauges import Reading
 from router.telemetry.recent import Decision
-from router.telemetry.scrape import policy_name, read_engines, state_mode
 from router.telemetry.slices import gather_slowly
 from router.telemetry.summary import Summary, summarise
 from router.telemetry.tokens import COMPUTING_ROUTES

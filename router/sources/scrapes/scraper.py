@@ -10,12 +10,12 @@ from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
 from router.fleet.reports import Report, merged
-from router.fleet.sources.counts import Counts
-from router.fleet.sources.scrapes.base import Endpoint, Reading
-from router.fleet.sources.scrapes.sglang import SglangLoads
-from router.fleet.sources.scrapes.trtllm import TrtllmMetrics
-from router.fleet.sources.scrapes.vllm import VllmMetrics
-from router.fleet.sources.watch import Watch
+from router.sources.counts import Counts
+from router.sources.scrapes.base import Endpoint, Reading
+from router.sources.scrapes.sglang import SglangLoads
+from router.sources.scrapes.trtllm import TrtllmMetrics
+from router.sources.scrapes.vllm import VllmMetrics
+from router.sources.watch import Watch
 from router.transport.links import Links
 from router.transport.reply import TransportError
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import msgspec
 
-from router.fleet.sources.events.base import TIMEOUT_S, EventsError, Session
-from router.fleet.sources.events.blocks import Blocks, Stored, root_key
-from router.fleet.sources.scrapes.base import MAX_RANKS
 from router.placement.tiers import GPU
+from router.sources.events.base import TIMEOUT_S, EventsError, Session
+from router.sources.events.blocks import Blocks, Stored, root_key
+from router.sources.scrapes.base import MAX_RANKS
 
 _PERIOD_S = 0.1
 _EVENTS_BETWEEN_YIELDS = 8

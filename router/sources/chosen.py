@@ -5,17 +5,17 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from router.errors import UsageError
-from router.fleet.sources.counts import Counts
-from router.fleet.sources.events.tokenizer import Tokenizer
-from router.fleet.sources.scrapes.scraper import Scraper
 from router.placement.offer import Offer, Plan
 from router.placement.placer import Placer
 from router.placement.prompt import PromptReader
 from router.settings import Settings
+from router.sources.counts import Counts
+from router.sources.events.tokenizer import Tokenizer
+from router.sources.scrapes.scraper import Scraper
 from router.transport.links import Links
 
 if TYPE_CHECKING:
-    from router.fleet.sources.events.index import KvIndex
+    from router.sources.events.index import KvIndex
 
 
 class Sources:
@@ -42,8 +42,8 @@ class Sources:
 def _kv_index(settings: Settings, placer: Placer, links: Links, counts: Counts) -> "KvIndex":
     if find_spec("zmq") is None:
         raise UsageError("--prefix-index exact needs pyzmq: install pd-router with its kv-events extra")
-    from router.fleet.sources.events.index import KvIndex
-    from router.fleet.sources.events.publishers import GivenPorts
+    from router.sources.events.index import KvIndex
+    from router.sources.events.publishers import GivenPorts
 
     if settings.kv_events_replay_port and not settings.kv_events_port:
         raise UsageError("--kv-events-replay-port needs --kv-events-port")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import msgspec
 
 from router.fleet.address import Address
-from router.fleet.sources.events.base import EventsError, Session
-from router.fleet.sources.events.subscriber import Publisher, subscribe
-from router.fleet.sources.scrapes.base import MAX_RANKS
+from router.sources.events.base import EventsError, Session
+from router.sources.events.subscriber import Publisher, subscribe
+from router.sources.scrapes.base import MAX_RANKS
 
 _TCP = re.compile(r"tcp://(.*):(\d{1,5})")
 _ANY_HOST = ("*", "0.0.0.0", "::", "[::]")

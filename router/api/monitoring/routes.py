@@ -8,15 +8,15 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
 from router.api.auth import check_admin
+from router.api.monitoring.scrape import scrape
+from router.api.monitoring.status import status
 from router.errors import RequestError
 from router.service import Service
 from router.telemetry.explanation import explain
 from router.telemetry.exposition import CONTENT_TYPE
 from router.telemetry.page import load_page
 from router.telemetry.recent import MAX_RECENT
-from router.telemetry.scrape import scrape
 from router.telemetry.slices import gather_slowly
-from router.telemetry.status import status
 from router.telemetry.summary import Summary, summarise
 
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from router.fleet.sources.events.blocks import TOKEN_BYTES, chain, root_key
+from router.sources.events.blocks import TOKEN_BYTES, chain, root_key
 
 MAX_BLOCKS = 8192  # of one prompt: hashing them takes a few milliseconds
 

@@ -14,9 +14,9 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from router.fleet.fleet import MAX_ENGINES
-from router.fleet.sources.events.base import TIMEOUT_S, EventsError, Session
-from router.fleet.sources.events.batches import apply_batch
-from router.fleet.sources.events.blocks import Blocks
+from router.sources.events.base import TIMEOUT_S, EventsError, Session
+from router.sources.events.batches import apply_batch
+from router.sources.events.blocks import Blocks
 
 _END_OF_REPLAY = b"\xff" * 8
 _TIMEOUT_MS = int(1000 * TIMEOUT_S)

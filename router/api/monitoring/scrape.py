@@ -9,9 +9,9 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from router.fleet.health import Status
-from router.fleet.sources.counts import Counts
 from router.handoff.history import Release
 from router.service import Service
+from router.sources.counts import Counts
 from router.telemetry.exposition import Family, Labels, Total
 from router.telemetry.gauges import Reading, engine_lines
 from router.telemetry.slices import gather_slowly

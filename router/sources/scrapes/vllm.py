@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from prometheus_client.samples import Sample
 
 from engine_state.record import EngineState
-from router.fleet.sources.scrapes.base import Reading
-from router.fleet.sources.scrapes.metrics_page import MetricsPage
+from router.sources.scrapes.base import Reading
+from router.sources.scrapes.metrics_page import MetricsPage
 
 _SERIES = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "cache_config_info")
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from router.fleet.sources.scrapes.base import MAX_RANKS
+from router.sources.scrapes.base import MAX_RANKS
 
 _MAX_LINE_BYTES = 8192
 

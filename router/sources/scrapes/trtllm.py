@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from engine_state.record import MAX_SIZE, EngineState, Tier
-from router.fleet.sources.scrapes.base import Reading
+from router.sources.scrapes.base import Reading
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
 

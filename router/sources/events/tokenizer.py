@@ -14,11 +14,11 @@ import msgspec
 
 from router.fleet.address import Address
 from router.fleet.engine import Engine
-from router.fleet.sources.counts import Counts
-from router.fleet.sources.events.tokens import PromptTokens
 from router.handoff.request import Request
 from router.handoff.routes import CHAT, COMPLETIONS
 from router.placement.demand import Demand
+from router.sources.counts import Counts
+from router.sources.events.tokens import PromptTokens
 from router.transport.links import Links
 from router.transport.reply import TransportError
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from engine_state.record import EngineState
-from router.fleet.sources.scrapes.base import MAX_RANKS, Reading
+from router.sources.scrapes.base import MAX_RANKS, Reading
 
 
 class _Load(msgspec.Struct):

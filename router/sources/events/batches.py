@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from router.fleet.sources.events.base import MAX_GROUPS
-from router.fleet.sources.events.blocks import TOKEN_BYTES, Blocks, Stored, root_key
 from router.placement.tiers import GPU, SHARED
+from router.sources.events.base import MAX_GROUPS
+from router.sources.events.blocks import TOKEN_BYTES, Blocks, Stored, root_key
 
 _Group = Annotated[int, msgspec.Meta(ge=0, lt=MAX_GROUPS)]
 _TIERS = {"GPU": GPU, "CPU": "host", "CPU_PINNED": "host", "EXTERNAL": SHARED}

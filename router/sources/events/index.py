@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
-from router.fleet.sources.counts import Counts
-from router.fleet.sources.events.base import EventsError, EventSource, Session
-from router.fleet.sources.events.blocks import Blocks
-from router.fleet.sources.events.publishers import GivenPorts, follow_sglang, follow_vllm
-from router.fleet.sources.events.tokens import MAX_BLOCKS, PromptTokens
-from router.fleet.sources.events.trtllm import follow_trtllm
-from router.fleet.sources.watch import Watch
 from router.placement.demand import Demand
 from router.placement.offer import Offer, Plan
 from router.placement.tiers import GPU, Depths
+from router.sources.counts import Counts
+from router.sources.events.base import EventsError, EventSource, Session
+from router.sources.events.blocks import Blocks
+from router.sources.events.publishers import GivenPorts, follow_sglang, follow_vllm
+from router.sources.events.tokens import MAX_BLOCKS, PromptTokens
+from router.sources.events.trtllm import follow_trtllm
+from router.sources.watch import Watch
 from router.transport.links import Links
 from router.transport.reply import TransportError
 

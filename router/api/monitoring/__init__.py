@@ -1,0 +1,1 @@
+"""The routes that show the router at work: /metrics, the status page and /decisions."""
