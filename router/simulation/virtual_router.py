@@ -1,17 +1,17 @@
-"""The router's own fleet, ledger and placement, driven in virtual time. Only the HTTP around them is left out."""
+"""The router's own fleet, ledger, queue and placement, driven in virtual time. Only the HTTP around them is left out."""
 
-from bisect import insort
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from router.errors import RequestError
 from router.fleet.fleet import Fleet
 from router.fleet.spec import parse_spec
-from router.handoff.admission import QueueLimits
 from router.placement.demand import BYTES_PER_TOKEN, Demand, Prefix, Usage, block_ends
 from router.placement.placer import Assignment, Placement, Placer
 from router.placement.policies import make_policy
 from router.placement.prefix_index import PrefixIndex
+from router.placement.queue import Queue, QueueLimits, Waiter
 from router.simulation.model import Clock, Engine, KvSource, Request
 from router.simulation.trial import Trial
 from router.simulation.workloads import Turn
@@ -31,6 +31,28 @@ class Call:
     error: str | None = None
 
 
+@dataclass(slots=True)
+class _Waiting:
+    """What the queue takes for a future. It acts at once."""
+
+    call: Call
+    start: Callable[[Call, Placement], None]
+    _done: bool = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def set_result(self, placement: Placement) -> None:
+        self._done = True
+        self.start(self.call, placement)
+
+    def set_exception(self, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            raise error
+        self._done, self.call.error = True, str(error)
+        self.call.on_end(self.call)
+
+
 def demand_of(turn: Turn, session: str | None) -> Demand:
     """What the router would read from this prompt's text, but for its size, which is exact."""
     ends = [end // BYTES_PER_TOKEN for end in block_ends(turn.prompt_tokens * BYTES_PER_TOKEN)]
@@ -45,8 +67,6 @@ class VirtualRouter:
     def __init__(self, clock: Clock, engines: Mapping[str, Engine], trial: Trial, seed: int) -> None:
         self._clock = clock
         self._engines = engines
-        self._timeout_s = QueueLimits().timeout_s / trial.speed
-        self._queue: list[Call] = []
         self.fleet = Fleet()
         for name, role in zip(engines, trial.split.roles, strict=True):
             self.fleet.add(parse_spec(f"{name}={name}", role)).health.probe_passed(clock.now())
@@ -56,33 +76,31 @@ class VirtualRouter:
         self.placer = Placer(
             self.fleet, make_policy(trial.policy, rules), rules, PrefixIndex(tiers=not trial.flat_index)
         )
+        self._queue = Queue(self.placer, QueueLimits(timeout_s=QueueLimits().timeout_s / trial.speed))
         self.placer.peers.on_news = lambda: clock.call_at(clock.now(), self._wake)
 
     def take(self, call: Call) -> None:
-        insort(self._queue, call, key=lambda each: self.placer.due_at(each.demand, each.arrived_at))
-        self._wake()
+        now, waiting = self._clock.now(), _Waiting(call, self._start)
+        try:
+            if placement := self._queue.place_at_once(call.demand, now):
+                waiting.set_result(placement)
+            else:
+                self._queue.join(Waiter(call.demand, waiting), call.arrived_at, now)
+        except RequestError as error:
+            waiting.set_exception(error)
 
     def tick(self) -> None:
         self.fleet.tick(self._clock.now())
-        self._wake()
+        self._queue.tick(self._clock.now())
 
     def _wake(self) -> None:
-        now = self._clock.now()
-        for call in list(self._queue):
-            in_time = now - call.arrived_at < self._timeout_s
-            placement = self.placer.place(call.demand, now, may_hold=in_time)
-            if placement is None and in_time:
-                if call.demand.bars_others(now):
-                    return
-                continue
-            self._queue.remove(call)
-            if placement is None:
-                call.error = "no engine had room in time"
-                call.on_end(call)
-            elif placement.prefill is None:
-                self._send(call, placement.decode, partial(self._on_tokens, call, placement))
-            else:
-                self._send(call, placement.prefill, partial(self._on_prefilled, call, placement))
+        self._queue.wake(self._clock.now())
+
+    def _start(self, call: Call, placement: Placement) -> None:
+        if placement.prefill is None:
+            self._send(call, placement.decode, partial(self._on_tokens, call, placement))
+        else:
+            self._send(call, placement.prefill, partial(self._on_prefilled, call, placement))
 
     def _send(
         self, call: Call, leg: Assignment, on_tokens: Callable[[Request, int], None], source: KvSource | None = None
@@ -113,8 +131,6 @@ class VirtualRouter:
                 call.cached_tokens = request.cached_tokens
             if request.failed or request.corrupt:
                 call.error = "its KV was read after the lease had ended"
-            self.placer.finish(
-                placement, now, Usage(request.prompt_tokens, call.cached_tokens, request.generated_tokens)
-            )
+            usage = Usage(request.prompt_tokens, call.cached_tokens, request.generated_tokens)
             call.on_end(call)
-            self._wake()
+            self._queue.finish(placement, now, usage)

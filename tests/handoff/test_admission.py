@@ -25,9 +25,9 @@ async def enqueue(router, body, **options):
 
 
 async def test_the_most_urgent_goes_first_and_equals_keep_their_order():
-    async with pair({"speed": 1}, max_concurrent_requests=1) as (router, prefill, _):
+    async with pair({"speed": 1}, max_concurrent_requests=1) as (router, prefill, decode):
         async with raw_client(router, ENDLESS):
-            await until(lambda: prefill.generations)
+            await until(lambda: decode.generations)
             waiting = [
                 await enqueue(router, completion("last", priority=5)),
                 await enqueue(router, completion("second")),
@@ -39,9 +39,9 @@ async def test_the_most_urgent_goes_first_and_equals_keep_their_order():
 
 
 async def test_a_full_queue_turns_away_the_least_urgent():
-    async with pair({"speed": 1}, max_concurrent_requests=1, queue_size=1) as (router, prefill, _):
+    async with pair({"speed": 1}, max_concurrent_requests=1, queue_size=1) as (router, _, decode):
         async with raw_client(router, ENDLESS):
-            await until(lambda: prefill.generations)
+            await until(lambda: decode.generations)
             ordinary = await enqueue(router, completion())
             refused = await router.http.post(COMPLETIONS, json=completion())
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
