@@ -26,6 +26,7 @@ class Booking:
     generated: int = 0  # stream events so far
     acknowledged_at: float | None = None  # from then on, the engine's records count it
     lost: bool = False  # the engine restarted under it
+    of_peer: bool = False  # another router's, so `sent_at` is only when this one heard of it
 
     @property
     def held_tokens(self) -> int:

@@ -70,12 +70,14 @@ class Engine:
         return self.dialect, str((self.card(model) or {}).get("parent") or model)
 
     def observe(self, state: EngineState, source: Source, now: float) -> None:
-        report = Report.of(state, source, now)
+        report, before = Report.of(state, source, now), self.fresh_report(now)
         if source == "feed":
             report = self._take_rank(report)
         else:
             self.scraped = report
         if report is self.fresh_report(now):
+            if before is not None and report.state.max_prefill_remaining > 1 and self._feed.steers:
+                self.ledger.count_outside_prefill(report, now - before.received_at)
             self.ledger.settle(report)
             if report.state.gpu_blocks_total and report.state.block_size:
                 self.capacity_tokens = report.state.gpu_blocks_total * report.state.block_size

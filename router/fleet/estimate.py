@@ -65,7 +65,7 @@ def _add_handoffs(load: Load, ledger: Ledger, now: float) -> None:
             continue
         if booking.sent_at is None:
             load.promised_tokens += booking.prompt_tokens
-        elif load.source == "ledger":
+        elif load.source == "ledger" and not booking.of_peer:
             load.handoff_late_s = max(load.handoff_late_s, now - booking.sent_at - booking.prefill_s)
 
 

@@ -27,7 +27,7 @@ class Ledger:
         self.prompt_tokens = 0
         self.prefill_legs = 0
         self.prefill_leg_tokens = 0
-        self.prefilled_s = 0.0  # all the prefill time that was ever booked
+        self.prefilled_s = 0.0  # all the prefill time that was ever booked, or reported and not booked
         self.generated_tokens = 0  # as of the last tick
         self.last_token_at = float("-inf")
         self.last_prefill_at = float("-inf")  # when the prefill now at the head of the queue could start
@@ -101,6 +101,15 @@ class Ledger:
             elif booking.acknowledged_at is None and booking.id in listed:
                 booking.acknowledged_at = now
                 self._count_gone(booking, +1)
+
+    def count_outside_prefill(self, report: Report, since_last_s: float) -> None:
+        """A prefill that no booking explains holds streams up too, which must not pass for slow steps."""
+        if (prefills := report.state.prefills) is None:
+            outside = not any(booking.uncached_tokens for booking in self.awaiting_token.values())
+        else:
+            outside = any(each.phase == "running" and self.find(each.id) is None for each in prefills)
+        if outside:
+            self.prefilled_s += since_last_s
 
     def find(self, engine_request_id: str) -> Booking | None:
         key = booking_id(engine_request_id)

@@ -45,7 +45,8 @@ class Holds:
         due_at = demand.wait.due_at if demand.wait else now + patience * chosen.prefill_s
         if chosen.prefill_s <= lead_s or now >= due_at:
             return False
-        if not (crowded or chosen.load.prefill_backlog_s > lead_s or self._yields(chosen, due_at, lead_s, now)):
+        taken = chosen.load.prefill_backlog_s > lead_s or self._yields(chosen, due_at, lead_s, now)
+        if not (crowded or (taken and len(chosen.engine.ranks) <= 1)):  # ranks prefill side by side
             return False
         wait = demand.waiting(due_at)
         free_in_s = [c.load.prefill_backlog_s - lead_s for c in (*offer.prefill, *offer.local)]
@@ -71,6 +72,6 @@ class Holds:
     def _stays_clear_of_wall(self, c: Candidate) -> bool:
         """Engines that run full preempt. A very large prompt asks for only part of its room, or it would starve."""
         capacity_tokens = c.engine.capacity_tokens
-        if not capacity_tokens or c.load.kv_used_frac is None or c.load.source == "ledger":
+        if not capacity_tokens or c.load.kv_used_frac is None or c.load.source == "ledger" or not c.load.requests:
             return True
         return c.load.kv_used_frac + min(c.uncached_tokens / capacity_tokens, _LARGEST_CLAIM_FRAC) < self._kv_wall_frac

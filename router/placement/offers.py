@@ -81,7 +81,10 @@ class Offers:
         if pools.several_families:
             prefill, decode = one_family(prefill, decode, demand.model)
         if demand.splittable and not fallback and can_split(prefill, decode):
-            offer = self._survey.offer(demand, now, prefill, decode, usable(pools.local, avoid, now))
+            local = usable(pools.local, avoid, now)
+            if local and not _is_welcome(local[0], avoid) and all(_is_welcome(e[0], avoid) for e in (prefill, decode)):
+                local = []
+            offer = self._survey.offer(demand, now, prefill, decode, local)
             offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self._rules)]
             return offer, False
         offer = self._survey.offer(demand, now, (), (), usable(pools.alone, avoid, now))

@@ -22,7 +22,8 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 _Key = Annotated[int, msgspec.Meta(ge=0)]
 
 _MAX_OPEN = 65_536
-_LONGEST_S = 300.0
+_LONGEST_HOLD_S = 300.0
+_LONGEST_ANSWER_S = 3600.0  # a last resort: the channel itself ends the bookings of a router whose notes are lost
 
 
 class Booked(msgspec.Struct, array_like=True, tag=0):
@@ -91,7 +92,7 @@ class Peers:
                 prefix = Prefix(note.keys, note.ends)
                 self._remember(engine, Demand(note.prompt_tokens, prefix, peer_session_key=note.session_key), now)
         elif isinstance(note, Held):
-            due_at = None if note.due_in_s is None else now + min(note.due_in_s, _LONGEST_S)
+            due_at = None if note.due_in_s is None else now + min(note.due_in_s, _LONGEST_HOLD_S)
             self._holds.heard(note.key, due_at, now)
         elif isinstance(note, Ended):
             self._release(note.id, now)
@@ -105,7 +106,7 @@ class Peers:
     def expire(self, now: float) -> None:
         while self._open:
             _, oldest = next(iter(self._open.values()))
-            if now - oldest.booked_at < _LONGEST_S and len(self._open) <= _MAX_OPEN:
+            if now - oldest.booked_at < _LONGEST_ANSWER_S and len(self._open) <= _MAX_OPEN:
                 return
             self._release(oldest.id, now)
 
@@ -117,6 +118,7 @@ class Peers:
         # As for a reply that isn't streamed, the ledger assumes the end of a prefill that it never hears of.
         streamed = note.leg == "decode"
         booking = Booking(note.id, note.leg, note.prompt_tokens, note.uncached_tokens, prefill_s, now, streamed, now)
+        booking.of_peer = True
         engine.ledger.book(booking)
         self._open[note.id] = engine, booking
         self.expire(now)

@@ -90,7 +90,6 @@ class Placer:
         pools = self.pools(demand.model) if only is None else Pools((), (), [only], [only])
         if may_hold and self._holds.still_holds(pools, demand, now):
             return None
-        self.peers.expire(now)
         demand.expected_output_tokens = self._learner.expected_output_tokens(demand)
         offer, fallback = self._offers.first(pools, demand, now, avoid, fallback)
         if offer is None:
@@ -199,7 +198,7 @@ class Placer:
         return Assignment(engine, booking, target)
 
     def _release(self, assignment: Assignment, now: float) -> None:
-        if assignment.booking.ended_at is not None:
+        if assignment.booking.ended_at is not None and not assignment.booking.lost:
             return
         if self.on_note is not None:
             self.on_note(Ended(assignment.booking.id))

@@ -112,13 +112,3 @@ def test_another_routers_notes_give_its_load_cache_and_sessions():
     assert not any(engine.ledger.open for engine in hearer.fleet)
     chosen = hearer.place(prompt(("a", 9000), ("b", 100), session="s")).plan.prefill
     assert (chosen.engine.name, chosen.cached_tokens, chosen.home) == (placement.prefill.engine.name, 9000, True)
-
-
-def test_a_booking_whose_end_is_never_heard_of_expires():
-    sender, hearer = Table("r1"), Table("r1")
-    sender.placer.on_note = lambda note: hearer.placer.peers.apply(note, hearer.now)
-    sender.start(prompt(("a", 100)))
-    assert hearer.load("r1").requests == 1
-    hearer.now += 3600
-    hearer.serve(prompt(("b", 100)))
-    assert hearer.load("r1").requests == 0

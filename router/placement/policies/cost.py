@@ -6,7 +6,7 @@ from random import Random
 from router.fleet.booking import Leg
 from router.placement.cost_model import Terms, decode_terms, handoff_terms, prefill_terms
 from router.placement.demand import Demand
-from router.placement.offer import Candidate, Offer, Plan, Policy, Rules, clear
+from router.placement.offer import Candidate, Offer, Plan, Policy, Rules, clear, targets
 
 _TIE_FRAC = 0.002
 _RETARGET_GAIN_FRAC = 0.05  # of the cost, before the decode target is changed
@@ -31,15 +31,15 @@ class Cost(Policy):
             decodes[c] = decodes.get(c) or decode_terms(demand, c)
             costs[c, c] = self._price(c, "local", prefills[c] | decodes[c])
         sources = {c: self._price(c, "prefill", prefills[c]) for c in offer.prefill}
-        targets = clear(offer.decode)
-        if targets and targets[0].past_threshold and not all(c.past_threshold for c in offer.local):
-            targets = ()
+        takers = clear(targets(offer))
+        if takers and takers[0].past_threshold and not all(c.past_threshold for c in offer.local):
+            takers = ()
         margin = 1 + _MOVE_GAIN_FRAC if offer.local else 1
         best_local_s = min(costs.values(), default=float("inf"))
         # The best source may be the best target too, and then the second best has a chance.
         for source in sorted(sources, key=sources.__getitem__)[: 2 if decodes.keys() & sources else 1][::-1]:
             ready_in_s = source.load.prefill_backlog_s + source.prefill_s
-            for c in targets:
+            for c in takers:
                 if c is not source and (sources[source] + decodes[c]["decode"]) * margin < best_local_s:
                     decode_s = self._price(c, "decode", decodes[c] | handoff_terms(demand, c, ready_in_s))
                     costs[source, c] = (sources[source] + decode_s) * margin
@@ -71,10 +71,10 @@ class Cost(Policy):
         return sum(terms.values()) * (1 + _TIE_FRAC * self._random())
 
 
-def _reason(sources: Iterable[Candidate], targets: Iterable[Candidate], prefill: Candidate, decode: Candidate) -> str:
+def _reason(sources: Iterable[Candidate], takers: Iterable[Candidate], prefill: Candidate, decode: Candidate) -> str:
     """The weightiest way in which the chosen engines differ from those passed over."""
     stalled = full = loaded = colder = False
-    for c in targets:
+    for c in takers:
         stalled, full, loaded = stalled or c.stalled, full or c.full, loaded or c.load.streams > 0
     for c in sources:
         colder, loaded = colder or c.cached_tokens < prefill.cached_tokens, loaded or c.load.prefill_backlog_s > 0
