@@ -1,4 +1,4 @@
-"""The router's own fleet, ledger, queue and placement, driven in virtual time. Only the HTTP around them is left out."""
+"""The router's own fleet, ledger, queue and placement, in virtual time. Only the HTTP around them is left out."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
