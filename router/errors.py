@@ -1,6 +1,10 @@
-"""The two errors that a person is meant to read."""
+"""The two errors that a person is meant to read, and those that malformed data raises."""
 
 import json
+
+import msgspec
+
+MALFORMED = (ValueError, RecursionError, msgspec.DecodeError)  # the last is no ValueError before msgspec 0.21
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 

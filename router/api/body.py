@@ -6,7 +6,7 @@ import re
 
 import msgspec
 
-from router.errors import RequestError
+from router.errors import MALFORMED, RequestError
 from router.handoff.dialects import TRANSFER_FIELDS
 
 MAX_FIELDS = 1024
@@ -33,11 +33,11 @@ def read_fields(body: bytes) -> tuple[Fields, bytes]:
         fields = _split(body)
     except msgspec.ValidationError:
         raise RequestError(400, "invalid_json", "the body must be a JSON object") from None
-    except ValueError as error:
-        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-        raise RequestError(400, "invalid_json", f"the body is not valid JSON: {reason}") from None
     except RecursionError:
         raise RequestError(400, "nested_too_deep", "the body is nested too deeply") from None
+    except MALFORMED as error:
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        raise RequestError(400, "invalid_json", f"the body is not valid JSON: {reason}") from None
     if len(fields) > MAX_FIELDS:
         raise RequestError(400, "too_many_fields", f"the body has more than {MAX_FIELDS} fields")
     return fields, msgspec.json.encode(fields) if _strip_transfer_fields(fields) else body
@@ -50,7 +50,7 @@ def value_of(fields: Fields, name: str) -> object:
         return None
     try:
         return _decode(raw) if len(raw) <= _LONGEST_VALUE else _NOT_PARSED
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return _NOT_PARSED
 
 
@@ -78,7 +78,7 @@ def calls_own_tools(fields: Fields) -> bool:
     """A Responses engine runs tools other than functions itself, and generates again after each."""
     try:
         tools = msgspec.json.decode(fields.get("tools", b"null"), type=list[_Tool] | None)
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return True
     return any(tool.type != "function" for tool in tools or ())
 
@@ -106,7 +106,7 @@ def _split(body: bytes) -> Fields:
 def _is_one_item(raw: msgspec.Raw) -> bool:
     try:
         _decode_one_item(raw)
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return False
     return True
 
@@ -121,7 +121,7 @@ def _strip_transfer_fields(fields: Fields) -> bool:
         extra = _decode_fields(fields["vllm_xargs"])  # vLLM copies these beside the transfer fields
     except msgspec.ValidationError:
         return bool(found)
-    except (ValueError, RecursionError):
+    except MALFORMED:
         raise RequestError(400, "invalid_json", "vllm_xargs has a name that is not valid text") from None
     if TRANSFER_FIELDS.isdisjoint(extra):
         return bool(found)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from router.api.body import Fields, calls_own_tools, read_fields, shares_one_handoff, value_of
 from router.handoff.request import Request
 from router.handoff.routes import RESPONSES, Route
+from router.placement.demand import Demand, Prefix
 from router.placement.prompt import PromptReader
 
 _NOT_PASSED_ON = frozenset(
@@ -18,8 +19,8 @@ _NOR_KEYS = _NOT_PASSED_ON | {b"authorization", b"x-api-key"}
 def describe(route: Route, body: bytes, headers: Mapping[bytes, bytes], lines: bytes, prompts: PromptReader) -> Request:
     """Raises RequestError."""
     fields, body = read_fields(body)
-    model = value_of(fields, "model")
-    demand = prompts.read(fields, model if isinstance(model, str) else None)
+    model = named if isinstance(named := value_of(fields, "model"), str) else None
+    demand = Demand(1, Prefix(), model=model) if route.work == "none" else prompts.read(fields, model)
     demand.streamed = value_of(fields, "stream") in (True, "true")
     demand.session = _session(fields, headers)
     if route.work == "generate":

@@ -9,10 +9,10 @@ from fastapi.responses import JSONResponse
 
 from router.api.workers import worker_type
 from router.errors import RequestError
-from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.load import Load
 from router.service import Service
+from router.transport.address import Address
 from router.transport.reply import TransportError
 
 _TIMEOUT_S = 30.0

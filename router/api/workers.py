@@ -12,7 +12,6 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from router.api.upload import HungUpError, Uploads
 from router.errors import RequestError
-from router.fleet.address import parse_address
 from router.fleet.engine import Engine
 from router.fleet.fleet import MAX_ENGINES
 from router.fleet.spec import EngineSpec, Role
@@ -20,6 +19,7 @@ from router.membership.edits import Edit
 from router.membership.members import Member, Members
 from router.service import Service
 from router.settings.model import Port
+from router.transport.address import parse_address
 
 _Role = Annotated[Literal[Role, "regular"] | None, Field(validation_alias=AliasChoices("role", "worker_type"))]
 _Body = TypeVar("_Body", bound=BaseModel)

@@ -10,10 +10,10 @@ from router.doctor.engines import check_connector, check_engine, check_models
 from router.doctor.findings import Finding
 from router.doctor.pairs import check_pair, pairs_among
 from router.doctor.records import check_records
-from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.service import Service
 from router.settings import Settings, load_settings
+from router.transport.address import Address
 
 T = TypeVar("T")
 

@@ -9,6 +9,7 @@ import msgspec
 from engine_state.reader import Reader
 from engine_state.record import EngineState, checked, decode
 from engine_state.stores import open_store
+from router.errors import MALFORMED
 from router.fleet.fleet import Fleet
 
 _MAX_BATCHES = 8
@@ -20,7 +21,7 @@ def parse_record(data: bytes) -> EngineState:
     """As `engine_state.record.decode`, but many times faster on a record whose types are right."""
     try:
         return checked(_decode_well_typed(data))
-    except ValueError:
+    except MALFORMED:
         return decode(data)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.fleet.canary import canary
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
@@ -124,7 +125,7 @@ class Prober:
         try:
             reply = await self.links.fetch(engine.spec.address, "GET", "/v1/models", timeout_s=self.limits.timeout_s)
             models = model_cards(reply.body)
-        except (TransportError, ValueError, RecursionError) as error:
+        except (TransportError, *MALFORMED) as error:
             logger.debug("%s lists no models: %s", engine.name, error)
             return
         before, engine.models = engine.models, models

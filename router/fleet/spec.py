@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from router.fleet.address import Address, parse_address
+from router.transport.address import Address, parse_address
 
 Role = Literal["prefill", "decode", "mixed", "replica"]
 """A mixed engine takes either leg or both. A replica can't hand KV over."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from engine_state.record import EngineState
-from router.fleet.address import Address, parse_address
 from router.fleet.booking import BookingIds
 from router.fleet.engine import Engine
+from router.transport.address import Address, parse_address
 
 Evidence = Literal["name", "request id", "url"]
 Key = TypeVar("Key")

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.handoff.routes import Route
 from router.placement.demand import Usage
 from router.transport.events import events_in
@@ -44,7 +45,7 @@ def usage_of(body: bytes) -> Usage:
     """From a whole reply or one event's data, in any route's form."""
     try:
         answer = _decode_answer(body)
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return _UNKNOWN
     usage = (answer.response or answer).usage
     if usage is None:

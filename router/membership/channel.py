@@ -12,6 +12,7 @@ import msgspec
 
 from engine_state.periodic import Periodic, RareWarning
 from engine_state.stores import StoreError
+from router.errors import MALFORMED
 from router.membership.shared_store import SharedStore
 from router.placement.peers import Note
 
@@ -106,5 +107,5 @@ class Channel(Periodic):
     def _take(self, data: bytes) -> None:
         try:
             self.inbox.append(self._decode(data[:_MAX_BATCH_BYTES]))
-        except (ValueError, RecursionError):
+        except MALFORMED:
             self._warn_of_junk("ignoring a message on %s that is not a router's notes", self._topic)

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from router.fleet.address import Address
 from router.fleet.fleet import MAX_ENGINES
 from router.fleet.spec import EngineSpec
+from router.transport.address import Address
 
 Place = tuple[str, int, str]
 

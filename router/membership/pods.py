@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from router.fleet.address import Address
 from router.fleet.spec import EngineSpec, Role
 from router.membership.members import Listing
+from router.transport.address import Address
 
 _PORTS = ("pd-router/ports", "smg.ai/worker-ports")
 _BOOTSTRAP_PORTS = ("pd-router/bootstrap-port", "vllm.ai/bootstrap-port", "sglang.ai/bootstrap-port")

@@ -5,11 +5,11 @@ import time
 from functools import lru_cache
 
 from engine_state.record import EngineState
-from router.fleet.address import Address, parse_address
 from router.fleet.fleet import MAX_ENGINES, Fleet
 from router.fleet.spec import EngineSpec, Role
 from router.membership.edits import Place
 from router.membership.members import Listing, Members
+from router.transport.address import Address, parse_address
 
 _EVERY_S = 0.25
 _SILENT_S = 5.0

@@ -13,6 +13,7 @@ from functools import lru_cache
 import msgspec
 
 from engine_state.periodic import Periodic, RareWarning
+from router.errors import MALFORMED
 from router.membership.edits import Edit, Place, merged
 from router.membership.members import Members
 from router.membership.shared_store import SharedStore
@@ -80,7 +81,7 @@ class SharedEdits(Periodic):
         if hmac.compare_digest(signature, _signature(key, body)):
             try:
                 return merged({}, msgspec.json.decode(body, type=list[Edit]))
-            except ValueError:
+            except MALFORMED:
                 pass
         if data:
             self._warn_of_junk("ignoring /workers edits in Redis that no router of this fleet signed")

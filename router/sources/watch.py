@@ -4,9 +4,9 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
-from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
+from router.transport.address import Address
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from router.fleet.address import Address
+from router.transport.address import Address
 from router.transport.connection import Connection
 from router.transport.reply import Reply, TransportError
 

@@ -3,8 +3,8 @@
 import re
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from router.fleet.booking import Booking
 from router.transport.client import Client
 from router.transport.events import Event, EventScanner, EventTooLargeError, events_in
 from router.transport.reply import MAX_REPLY_BYTES, Headers, Reply, TransportError
@@ -12,12 +12,16 @@ from router.transport.reply import MAX_REPLY_BYTES, Headers, Reply, TransportErr
 _AFTER_OPENER_S = 0.05
 
 
+class Progress(Protocol):
+    generated: int  # events so far
+
+
 class Relay:
-    def __init__(self, reply: Reply, booking: Booking) -> None:
+    def __init__(self, reply: Reply, progress: Progress) -> None:
         self.reply = reply
         self.paused = False  # the client isn't keeping up
         self.edit: Callable[[bytes], bytes] | None = None  # for events that count cached tokens
-        self._booking = booking
+        self._progress = progress
         self._scanner = EventScanner()
         self._held = bytearray()
         self._before_last = self._last = b""
@@ -55,10 +59,10 @@ class Relay:
         reply = self.reply
         await client.open_stream(headers, self._on_pressure)
         self._write = client.write
-        held, self._held = bytes(self._held), bytearray()
-        self._forward(held + self._scan(reply.take()))
+        held, self._held, self._scanner = bytes(self._held + self._scanner.tail), bytearray(), EventScanner()
+        self._forward(held + reply.take())
         if not reply.ended:
-            reply.on_data = self._on_data
+            reply.on_data = self._forward
             await reply.changed()
 
     def last_events(self) -> bytes:
@@ -73,9 +77,13 @@ class Relay:
     def unfinished_event(self) -> bytes:
         return bytes(self._scanner.tail)
 
-    def _on_data(self, data: bytes) -> None:
-        if (data.endswith(b"\n\n") and not self._scanner.tail) or (data := self._scan(data)):
-            self._forward(data)
+    def _forward(self, data: bytes) -> None:
+        """Runs for every event of every stream, so the usual case makes no call that it can do without."""
+        if (self._scanner.tail or data[-2:] != b"\n\n") and not (data := self._scan(data)):
+            return
+        self._progress.generated += data.count(b"\n\n") or 1
+        self._before_last, self._last = self._last, data
+        self._write(data if self.edit is None or data.find(b'"cache') < 0 else self.edit(data))
 
     def _scan(self, data: bytes) -> bytes:
         try:
@@ -83,11 +91,6 @@ class Relay:
         except EventTooLargeError as error:
             self.reply.abort(TransportError("reset", str(error)))
             return b""
-
-    def _forward(self, block: bytes) -> None:
-        self._booking.generated += block.count(b"\n\n") or 1
-        self._before_last, self._last = self._last, block
-        self._write(block if self.edit is None or b'"cache' not in block else self.edit(block))
 
     def _on_pressure(self, high: bool) -> None:
         self.paused = high

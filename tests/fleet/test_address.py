@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.fleet.address import parse_address
+from router.transport.address import parse_address
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,11 @@ async def test_the_official_client_lists_models_and_chats():
         assert [model.id async for model in router.openai.models.list()] == ["sim"]
         stream = await router.openai.chat.completions.create(**chat(), stream=True)
         assert "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) == expected_text(chat())
+
+
+async def test_tokenizing_a_long_prompt_is_not_booked_as_a_prefill():
+    async with pair() as (router, _, _):
+        seen = []
+        router.service.placer.before_booking = lambda offer, _: seen.append(offer.demand)
+        assert (await router.http.post("/tokenize", json={"model": "sim", "prompt": "word " * 20_000})).is_success
+    assert (seen[0].prompt_tokens, list(seen[0].prefix.keys)) == (1, [])

@@ -12,13 +12,14 @@ from weakref import WeakSet
 
 import msgspec
 
-from router.fleet.address import Address
+from router.errors import MALFORMED
 from router.fleet.booking import Leg
 from router.fleet.engine import ALL_LEGS, Engine
 from router.handoff.dialects.base import Dialect, Handoff, reported_role
 from router.handoff.dialects.vllm import refused_body
 from router.handoff.replies import usage_of
 from router.handoff.request import Request
+from router.transport.address import Address
 from router.transport.links import Links
 from router.transport.reply import Reply, TransportError
 
@@ -78,7 +79,7 @@ class MooncakeHandoff(Handoff):
         """/v1/messages has no `ignore_eos`, and a server may have stop tokens of its own."""
         try:
             reply = _decode_reply(prefill_reply)
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return False
         if (cached_tokens := usage_of(prefill_reply).cached_tokens) is not None:
             self._pull["remote_prefill_cached_tokens"] = cached_tokens
@@ -124,7 +125,7 @@ class Mooncake(Dialect):
         reply = await self.links.fetch(bootstrap, "GET", "/query", timeout_s=_QUERY_TIMEOUT_S)
         try:
             ranks = _decode_ranks(reply.body)
-        except (ValueError, RecursionError):
+        except MALFORMED:
             ranks = {}
         if not ranks or rank not in (None, *ranks):
             raise TransportError("refused", "the reply to /query doesn't list the engine")

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.fleet.booking import Leg
 from router.fleet.engine import ALL_LEGS, Engine
 from router.handoff.dialects.base import Dialect, Handoff
@@ -35,7 +36,7 @@ class NixlHandoff(Handoff):
         try:
             self._parameters = _decode_reply(prefill_reply).kv_transfer_params
             parameters = _decode_parameters(self._parameters)
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return False
         if parameters.remote_engine_id is None or parameters.transfer_mode == "push":
             return False

@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.fleet.engine import Engine
 from router.handoff.dialects.base import Dialect, Handoff, is_set
 from router.handoff.dialects.trtllm_answer import answer_from
@@ -68,7 +69,7 @@ class TrtllmHandoff(Handoff):
             parameters = reply.choices[0].disaggregated_params or {}
             if reply.choices[0].finish_reason not in _UNFINISHED and parameters.get("remote_tail_start") is None:
                 return answer_from(prefill_reply, self.request)
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return False
         self._parameters = parameters | {"request_type": "generation_only"}
         self._prompt_ids = reply.prompt_token_ids

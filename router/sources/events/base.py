@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import msgspec
 
-from router.fleet.address import Address
+from router.errors import MALFORMED
 from router.sources.counts import Counts
 from router.sources.events.blocks import Blocks
+from router.transport.address import Address
 from router.transport.links import Links
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Session:
         reply = await self.links.fetch(self.address, "GET", path, timeout_s=TIMEOUT_S)
         try:
             return msgspec.json.decode(reply.body, type=kind) if reply.status == 200 else None
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return None
 
     def forget(self, blocks: Blocks, cause: str) -> None:

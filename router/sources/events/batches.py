@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.placement.tiers import GPU, SHARED
 from router.sources.events.base import MAX_GROUPS
 from router.sources.events.blocks import TOKEN_BYTES, Blocks, Stored, root_key
@@ -57,13 +58,13 @@ def apply_batch(payload: bytes, blocks: Blocks) -> int:
     """Returns how many events were malformed, and so skipped."""
     try:
         events = msgspec.msgpack.decode(payload, type=_Batch).events
-    except (ValueError, TypeError, OverflowError, RecursionError):
+    except (TypeError, OverflowError, *MALFORMED):
         return 1
     malformed = 0
     for event in events:
         try:
             _apply(msgspec.convert(_as_map(event), _Event), blocks)
-        except (ValueError, TypeError, OverflowError):
+        except (TypeError, OverflowError, *MALFORMED):
             malformed += 1
     return malformed
 

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
 from router.placement.demand import Demand
@@ -20,6 +19,7 @@ from router.sources.events.publishers import GivenPorts, follow_sglang, follow_v
 from router.sources.events.tokens import MAX_BLOCKS, PromptTokens
 from router.sources.events.trtllm import follow_trtllm
 from router.sources.watch import Watch
+from router.transport.address import Address
 from router.transport.links import Links
 from router.transport.reply import TransportError
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from router.fleet.address import Address
+from router.errors import MALFORMED
 from router.sources.events.base import EventsError, Session
 from router.sources.events.subscriber import Publisher, subscribe
 from router.sources.scrapes.base import MAX_RANKS
+from router.transport.address import Address
 
 _TCP = re.compile(r"tcp://(.*):(\d{1,5})")
 _ANY_HOST = ("*", "0.0.0.0", "::", "[::]")
@@ -45,7 +46,7 @@ async def follow_sglang(session: Session) -> None:
     config = _Config(f"tcp://{events.endpoint_host}:{events.endpoint_port_base}", topic=events.topic)
     try:
         config.replay_endpoint = msgspec.json.decode(info.kv_events_config or "{}", type=_Config).replay_endpoint
-    except ValueError:
+    except MALFORMED:
         session.counts.malformed["kv_events"] += 1
     ranks = range(min(events.dp_size, MAX_RANKS))
     await subscribe(session, {rank: _publisher(session.address, config, rank) for rank in ranks})

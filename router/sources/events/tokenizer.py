@@ -12,13 +12,14 @@ from itertools import count
 
 import msgspec
 
-from router.fleet.address import Address
+from router.errors import MALFORMED
 from router.fleet.engine import Engine
 from router.handoff.request import Request
 from router.handoff.routes import CHAT, COMPLETIONS
 from router.placement.demand import Demand
 from router.sources.counts import Counts
 from router.sources.events.tokens import PromptTokens
+from router.transport.address import Address
 from router.transport.links import Links
 from router.transport.reply import TransportError
 
@@ -66,7 +67,7 @@ class Tokenizer:
             if ids := ids or await self._tokenize(request):
                 demand.token_ids = PromptTokens(ids, salt)
                 _resize(demand, len(ids))
-        except (ValueError, OverflowError):
+        except (OverflowError, *MALFORMED):
             return  # the engine will say what is wrong with it
 
     async def _tokenize(self, request: Request) -> list[int] | None:
@@ -101,7 +102,7 @@ class Tokenizer:
             if reply.status in (400, 401, 403, 422):  # this request's doing, so others may still ask
                 return None
             return msgspec.json.decode(reply.body, type=_Reply).tokens
-        except (TransportError, ValueError, RecursionError):
+        except (TransportError, *MALFORMED):
             self._paused_until[address] = time.monotonic() + _PAUSE_S
             return None
 

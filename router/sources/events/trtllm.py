@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 
+from router.errors import MALFORMED
 from router.placement.tiers import GPU
 from router.sources.events.base import TIMEOUT_S, EventsError, Session
 from router.sources.events.blocks import Blocks, Stored, root_key
@@ -75,7 +76,7 @@ async def follow_trtllm(session: Session) -> None:
                     ranks[rank] = _Rank(session)
                     session.ranks[rank] = ranks[rank].blocks
                 ranks[rank].take(event)
-            except (ValueError, OverflowError, RecursionError):
+            except (OverflowError, *MALFORMED):
                 session.counts.malformed["kv_events"] += 1
             if count % _EVENTS_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
@@ -89,7 +90,7 @@ async def _drain(session: Session) -> list[msgspec.Raw] | None:
     reply = await session.links.fetch(session.address, "POST", "/kv_cache_events", timeout_s=6 * TIMEOUT_S)
     try:
         return msgspec.json.decode(reply.body, type=list[msgspec.Raw]) if reply.status == 200 else None
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return None
 
 

@@ -6,7 +6,6 @@ import random
 import time
 from dataclasses import replace
 
-from router.fleet.address import Address
 from router.fleet.engine import Engine
 from router.fleet.fleet import Fleet
 from router.fleet.reports import Report, merged
@@ -16,6 +15,7 @@ from router.sources.scrapes.sglang import SglangLoads
 from router.sources.scrapes.trtllm import TrtllmMetrics
 from router.sources.scrapes.vllm import VllmMetrics
 from router.sources.watch import Watch
+from router.transport.address import Address
 from router.transport.links import Links
 from router.transport.reply import TransportError
 

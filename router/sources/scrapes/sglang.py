@@ -3,6 +3,7 @@
 import msgspec
 
 from engine_state.record import EngineState
+from router.errors import MALFORMED
 from router.sources.scrapes.base import MAX_RANKS, Reading
 
 
@@ -30,13 +31,13 @@ class SglangLoads:
     def read(self, body: bytes, now: float) -> Reading | None:
         try:
             entries = msgspec.json.decode(body, type=_Reply).loads
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return None
         reading, before, self._first_seen = Reading(), self._first_seen, {}
         for entry in entries[:MAX_RANKS]:
             try:
                 load = msgspec.json.decode(entry, type=_Load)
-            except ValueError:
+            except MALFORMED:
                 reading.malformed += 1
                 continue
             snapshot = load.dp_rank, load.timestamp

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 
 from engine_state.record import MAX_SIZE, EngineState, Tier
+from router.errors import MALFORMED
 from router.sources.scrapes.base import Reading
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIZE)]
@@ -57,13 +58,13 @@ class TrtllmMetrics:
     def read(self, body: bytes, now: float) -> Reading | None:
         try:
             entries = msgspec.json.decode(body, type=list[msgspec.Raw])
-        except (ValueError, RecursionError):
+        except MALFORMED:
             return None
         reading, latest = Reading(), {}
         for entry in entries:
             try:
                 iteration = msgspec.json.decode(entry, type=_Iteration)
-            except (ValueError, RecursionError):
+            except MALFORMED:
                 reading.malformed += 1
                 continue
             latest[iteration.attention_dp_rank] = iteration
