@@ -66,8 +66,8 @@ def _loads(loads: dict[Engine, Load]) -> dict[str, object]:
             "num_waiting_reqs": load.waiting,
             "num_total_reqs": load.requests,
             "num_waiting_uncached_tokens": load.pending_prefill_tokens,
-            "num_used_tokens": round((load.kv_used_frac or 0) * (engine.capacity_tokens or 0)),
-            "max_total_num_tokens": engine.capacity_tokens or 0,
+            "num_used_tokens": round((load.kv_used_frac or 0) * (engine.reported_capacity_tokens or 0)),
+            "max_total_num_tokens": engine.reported_capacity_tokens or 0,
             "token_usage": load.kv_used_frac or 0.0,
         }
         for engine, load in loads.items()

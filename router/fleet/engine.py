@@ -38,7 +38,10 @@ class Engine:
         self.health = Health()
         self.ledger = Ledger()
         self.speed = Speed()
+        self.reported_capacity_tokens: int | None = None
+        # What placement may know of its caches. Both stay None in compare mode.
         self.capacity_tokens: int | None = None
+        self.described: EngineState | None = None
         self.report: Report | None = None  # the feed's last word, however old
         self.scraped: Report | None = None
         self.ranks: dict[int, Report] = {}
@@ -80,7 +83,9 @@ class Engine:
                 self.ledger.count_outside_prefill(report, now - before.received_at)
             self.ledger.settle(report)
             if report.state.gpu_blocks_total and report.state.block_size:
-                self.capacity_tokens = report.state.gpu_blocks_total * report.state.block_size
+                self.reported_capacity_tokens = report.state.gpu_blocks_total * report.state.block_size
+        if self._feed.steers:
+            self.capacity_tokens, self.described = self.reported_capacity_tokens, (self.report or report).state
 
     def fresh_report(self, now: float) -> Report | None:
         for report in (self.report, self.scraped):
@@ -93,14 +98,14 @@ class Engine:
         return self.live_load(now) if self._feed.steers else shadow_load(self.ledger, None, now)
 
     def shadow_load(self, now: float) -> Load:
-        return shadow_load(self.ledger, self.capacity_tokens, now)
+        return shadow_load(self.ledger, self.reported_capacity_tokens, now)
 
     def live_load(self, now: float) -> Load:
         report = self.fresh_report(now)
         if report is None:
             load = self.shadow_load(now)
         else:
-            load = reported_load(report, self.ledger, self.speed, self.capacity_tokens, now)
+            load = reported_load(report, self.ledger, self.speed, self.reported_capacity_tokens, now)
         if self.report is not None and report is not self.report and self._holds_pressure(self.report, now):
             last = self.report.state
             load.max_prefill_remaining = max(load.max_prefill_remaining, last.max_prefill_remaining)

@@ -9,6 +9,7 @@ from router.placement.offer import Candidate, Offer, Plan
 from router.placement.pools import LARGE_POOL, Pools
 
 _LEAD_TOKENS = 2048  # an engine with less than this left would take the request into its next step
+_SHORTEST_HELD_S = 0.02  # nobody gains by passing a prefill that is shorter than the trip to the engine and back
 _LARGEST_CLAIM_FRAC = 0.5
 _MAX_OF_PEERS = 256
 
@@ -43,7 +44,7 @@ class Holds:
             return False
         lead_s = chosen.engine.speed.prefill_s(_LEAD_TOKENS, _LEAD_TOKENS)
         due_at = demand.wait.due_at if demand.wait else now + patience * chosen.prefill_s
-        if chosen.prefill_s <= lead_s or now >= due_at:
+        if chosen.prefill_s <= max(lead_s, _SHORTEST_HELD_S) or now >= due_at:
             return False
         taken = chosen.load.prefill_backlog_s > lead_s or self._yields(chosen, due_at, lead_s, now)
         if not (crowded or (taken and len(chosen.engine.ranks) <= 1)):  # ranks prefill side by side

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from router.fleet.engine import Engine
 from router.placement.demand import Demand
 from router.placement.prompt_lru import PromptLru, Run
-from router.placement.tiers import GPU, SHARED, Depths, described, tier_tokens
+from router.placement.tiers import GPU, SHARED, Depths, tier_tokens
 
 _UNKNOWN_CAPACITY_TOKENS = 500_000
 _SURPRISE_TOKENS = 512  # and a quarter of the prompt: less may be an error in the prompt's estimated size
@@ -38,7 +38,7 @@ class PrefixIndex:
         keys = demand.prefix.keys
         set_rule = self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*")
         for engine in engines:
-            state, caches = described(engine), self._caches.get(engine, {})
+            state, caches = engine.described, self._caches.get(engine, {})
             if state and state.tiers and any(tier.name == SHARED for tier in state.tiers):
                 caches = {**caches, SHARED: self._shared}
             for tier, cache in caches.items():

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from engine_state.record import EngineState
 from router.fleet.engine import Engine
 
 GPU, SHARED = "gpu", "shared"
@@ -26,15 +25,9 @@ class Hit:
 MISS = Hit()
 
 
-def described(engine: Engine) -> EngineState | None:
-    """Its last record from any source, however old: what it says of its caches doesn't change."""
-    report = engine.report or engine.scraped
-    return report.state if report else None
-
-
 def tier_tokens(engine: Engine) -> dict[str, float]:
     """The capacity of each cold tier that the engine reports."""
-    state = described(engine)
+    state = engine.described
     if state is None or not state.tiers:
         return {}
     return {
@@ -61,7 +54,7 @@ def priced(engine: Engine, depths: Depths) -> Hit:
 
 def _bytes_per_token(engine: Engine, name: str) -> float:
     """Cold pages may be stored at another size than the GPU's."""
-    if (state := described(engine)) is None:
+    if (state := engine.described) is None:
         return _UNKNOWN_BYTES_PER_TOKEN
     stored = next((tier.bytes_per_token for tier in state.tiers or () if tier.name == name), None)
     return stored or state.kv_bytes_per_token or _UNKNOWN_BYTES_PER_TOKEN
