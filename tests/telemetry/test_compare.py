@@ -23,6 +23,13 @@ def report(service, name, running=0, kv=0.0, stall=0):
     service.fleet.receive([(name, EngineState(0.0, running, 0, kv, stall))], 0.0)
 
 
+def test_placement_learns_nothing_of_an_engines_caches(tmp_path):
+    service = service_for(tmp_path)
+    service.fleet.receive([("a", EngineState(0.0, 0, 0, 0.0, 0, block_size=16, gpu_blocks_total=10))], 0.0)
+    engine = service.fleet.get("a")
+    assert (engine.reported_capacity_tokens, engine.capacity_tokens, engine.described) == (160, None, None)
+
+
 def place(service, *, finish=True):
     placement = service.placer.place(Demand(100, Prefix()), 0.0)
     if finish:
