@@ -42,7 +42,8 @@ def reported_load(report: Report, ledger: Ledger, speed: Speed, capacity_tokens:
         decoding_tokens = max(state.ongoing_decode_tokens + new_tokens, 0)
     load.ongoing_tokens = decoding_tokens
     if ledger.awaiting_token or state.prefills or state.max_prefill_remaining or state.pending_prefill_tokens:
-        _add_handoffs(load, ledger, now)
+        if len(ledger.open) > ledger.prefill_legs:
+            _add_handoffs(load, ledger, now)
         _add_prefills(load, report, ledger, speed, now)
     if capacity_tokens:
         _correct_kv(load, new_tokens, load.ongoing_tokens - decoding_tokens, capacity_tokens)
@@ -105,18 +106,24 @@ def _add_prefills(load: Load, report: Report, ledger: Ledger, speed: Speed, now:
 
 
 def _add_own_prefills(load: Load, ledger: Ledger, progress: dict[str, tuple[int, float]], now: float) -> None:
-    at_head = True
+    at_head, tokens, seconds, largest = True, 0, 0.0, load.max_prefill_remaining
     for booking in ledger.awaiting_token.values():
-        if not booking.uncached_tokens:
+        if not (remaining := booking.uncached_tokens):
             continue
-        remaining, remaining_s = progress.get(booking.id) or (booking.uncached_tokens, booking.prefill_s)
-        if at_head and booking.id not in progress:
+        remaining_s = booking.prefill_s
+        if booking.id in progress:
+            remaining, remaining_s = progress[booking.id]
+        elif at_head:
             elapsed_s = now - max(booking.booked_at, ledger.last_prefill_at)
             remaining_s = _less(remaining_s, elapsed_s) if booking.streamed else max(remaining_s - elapsed_s, 0.0)
         at_head = False
-        load.pending_prefill_tokens += remaining
-        load.prefill_backlog_s += remaining_s
-        load.max_prefill_remaining = max(load.max_prefill_remaining, remaining)
+        tokens += remaining
+        seconds += remaining_s
+        if remaining > largest:
+            largest = remaining
+    load.pending_prefill_tokens += tokens
+    load.prefill_backlog_s += seconds
+    load.max_prefill_remaining = largest
 
 
 def _less(predicted_s: float, elapsed_s: float) -> float:

@@ -24,6 +24,7 @@ class Ledger:
         self.unacknowledged: dict[str, Booking] = {}
         self.ended: dict[str, Booking] = {}  # until a record shows them finished
         self.gone = self.gone_tokens = 0  # those of them that records still count, and the KV that they gave back
+        self._unstreamed = 0
         self.prompt_tokens = 0
         self.prefill_legs = 0
         self.prefill_leg_tokens = 0
@@ -74,6 +75,8 @@ class Ledger:
         if generated > self.generated_tokens:
             self.last_token_at = now
         self.generated_tokens = generated
+        if not self._unstreamed:
+            return
         due = self.last_prefill_at
         for booking in list(self.awaiting_token.values()):
             if booking.sent_at is not None:
@@ -131,6 +134,8 @@ class Ledger:
 
     def _count(self, booking: Booking, sign: int) -> None:
         self.prompt_tokens += sign * booking.prompt_tokens
+        if not booking.streamed:
+            self._unstreamed += sign
         if booking.leg == "prefill":
             self.prefill_legs += sign
             self.prefill_leg_tokens += sign * booking.prompt_tokens
