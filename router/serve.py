@@ -191,6 +191,8 @@ def _capacity(wanted: int, engines: int) -> int:
 def _bind(host: str, port: int, flags: str = "--host or --port") -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
+        listener = socket.create_server(address, family=family, backlog=4096, dualstack_ipv6=address[0] == "::")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"can't listen on {host}:{port}: {error}; change {flags}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # clients' sockets inherit it, on any loop
+    return listener

@@ -158,6 +158,6 @@ def test_a_huge_offer_is_cut_down_to_the_winner_and_its_closest_rivals():
     service = Service(Settings(worker_urls=[f"engine{n}:1" for n in range(200)], policy="round_robin"))
     for number in range(100):
         serve(service, str(number))
-    (attempt,) = explain(service.telemetry.recent.find("99"), ()).attempts
+    (attempt,) = explain(service.telemetry.recent.find("99")).attempts
     assert (len(attempt.candidates), attempt.unlisted_candidates) == (recent.MAX_LISTED, 200 - recent.MAX_LISTED)
     assert attempt.candidates[0].engine == "engine99:1"
