@@ -23,7 +23,7 @@ try:
     from kubernetes import client, config
     from kubernetes.watch.watch import iter_resp_lines
 except ImportError:
-    raise UsageError("pod selectors need the Kubernetes client: pip install 'pd-router[kubernetes]'") from None
+    raise UsageError("pod selectors need the Kubernetes client: pip install '.[kubernetes]' in the clone") from None
 
 logger = logging.getLogger(__name__)
 

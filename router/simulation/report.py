@@ -151,7 +151,7 @@ class Report:
         if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"{args.plot}: a plot's name ends in .png, .svg or .pdf")
         if args.plot and find_spec("matplotlib") is None:
-            raise UsageError("--plot needs matplotlib: pip install 'pd-router[plot]'")
+            raise UsageError("--plot needs matplotlib: pip install '.[plot]' in the clone")
         return Report(Objective(args.slo_ttft_s, args.slo_ttft_s_per_1k, args.slo_tpot_ms / 1000), args.json, args.plot)
 
     def write(self, title: str, summaries: Sequence[Summary], **details: object) -> None:

@@ -127,5 +127,5 @@ def _tracing(endpoint: str) -> "Tracing":
     try:
         from router.telemetry.tracing import Tracing
     except ImportError:
-        raise UsageError("--otlp-endpoint needs OpenTelemetry: pip install 'pd-router[tracing]'") from None
+        raise UsageError("--otlp-endpoint needs OpenTelemetry: pip install '.[tracing]' in the clone") from None
     return Tracing(endpoint)
