@@ -97,6 +97,9 @@ class IdleEngine:
             reply = b'{"token_ids":[%b]}' % _TOKEN_IDS[start * 6 : (start + tokens) * 6].rstrip(b",")
             exchange.respond(200, reply if "chat" in exchange.path else b"[%b]" % reply)
         elif exchange.path == "/flow":  # until then new streams are silent, so that thousands open quickly
+            still_open = [each for each in self._streams if not each.connection.transport.is_closing()]
+            self._streams.clear()
+            self._streams.extend(still_open)
             self._flowing.set()
             exchange.respond(200)
         elif exchange.path in ("/v1/models", "/legs"):

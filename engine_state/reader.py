@@ -6,7 +6,7 @@ from engine_state.periodic import Periodic, RareWarning
 from engine_state.record import MAX_RECORD_BYTES, EngineState, RecordError, decode
 from engine_state.stores import Store
 
-BIG_FLEET_PERIOD_S = 0.05
+BIG_FLEET_PERIOD_S = 0.08  # with the publisher's 50 ms, a change still arrives within 150 ms
 PERIOD_PER_RECORD_S = 0.0004
 
 _Stamp = tuple[int | None, float]

@@ -92,7 +92,7 @@ _SIGNAL_COUNTS = ("num_running", "num_waiting", "max_prefill_remaining")
 _SIZES = tuple(name for name in _optional(int | None) + _optional(float | None) if name not in ("seq", "steps"))
 _DIVISORS = ("dp_size", "block_size", "gpu_blocks_total", "max_running", "max_step_tokens", "kv_bytes_per_token")
 _TEXTS = _optional(str | None)
-_sizes_of, _texts_of = attrgetter(*_SIZES), attrgetter(*_TEXTS)
+_sizes_of, _divisors_of, _texts_of = attrgetter(*_SIZES), attrgetter(*_DIVISORS), attrgetter(*_TEXTS)
 
 
 def encode(state: EngineState) -> bytes:
@@ -127,12 +127,23 @@ def _check_scalars(state: EngineState) -> None:
         state.seq = None
     if state.steps and not 0 <= state.steps <= MAX_COUNTER:
         state.steps = None
+    if _all_sound(state):
+        return
     for name, size in zip(_SIZES, _sizes_of(state), strict=True):
         if not 0 < size <= MAX_SIZE if size else name in _DIVISORS:
             setattr(state, name, None)
     for name, text in zip(_TEXTS, _texts_of(state), strict=True):
         if not (text and len(text) <= MAX_TEXT and text.isprintable()):
             setattr(state, name, None)
+
+
+def _all_sound(state: EngineState) -> bool:
+    """A quick look that passes nearly every record: a large fleet sends thousands a second."""
+    sizes, texts = [0, *filter(None, _sizes_of(state))], _texts_of(state)
+    if not (min(sizes) >= 0 and sum(sizes) <= MAX_SIZE) or 0 in _divisors_of(state) or "" in texts:
+        return False
+    text = "".join(filter(None, texts))
+    return len(text) <= MAX_TEXT and text.isprintable()
 
 
 def _check_lists(state: EngineState) -> None:

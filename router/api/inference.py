@@ -1,5 +1,6 @@
 """The raw ASGI handler of the routes that are forwarded: read, describe, then the request's journey."""
 
+import asyncio
 import itertools
 import re
 import secrets
@@ -26,6 +27,8 @@ from router.transport.server import check_head
 
 _USABLE_ID = re.compile(rb"[ -~]{1,200}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+_LARGE_BYTES = 1 << 20  # joining, reading and rewriting such a body each take milliseconds, so streams run between
+_BREATHER_S = 0.002
 _CLOSE = (b"connection", b"close")
 
 
@@ -77,7 +80,11 @@ class Inference:
             demand = Demand(1, Prefix(), max_output_tokens=1, streamed="stream=true" in query, splittable=False)
             path, home = scope["path"] + (query and f"?{query}"), self._holder(scope["path"].split("/")[3])
             return Request(route, {}, b"", lines, demand, path, scope["method"], home=home)
+        if large := len(body) > _LARGE_BYTES:
+            await asyncio.sleep(_BREATHER_S)
         request = describe(route, body, headers, lines, service.prompts)
+        if large:
+            await asyncio.sleep(_BREATHER_S)
         if not service.fleet.lists(request.demand.model):
             await require_model(service, request.demand.model)
         service.dialects.screen(request)
