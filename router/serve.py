@@ -133,7 +133,7 @@ async def _serve(settings: Settings, loader: Loader) -> None:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with listening(settings, loader) as router:
         logger.info("listening on %s, with %d engines", router.url, len(router.service.fleet))
-        gc.set_threshold(10_000, 5, 10)  # a request makes hundreds of objects, and no cycles
+        gc.set_threshold(10_000, 5, 10)  # a request makes hundreds of short-lived objects
         gc.freeze()  # so that a full collection doesn't walk every imported module while streams wait
         await signalled.wait()
         signalled.clear()

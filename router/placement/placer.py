@@ -42,7 +42,7 @@ class Placer:
         self.rules = rules
         self.index = PrefixIndex() if index is None else index
         self.index.prefix_reuse = rules.prefix_reuse
-        self.before_booking: Callable[[Offer, Plan], None] | None = None
+        self.before_booking: list[Callable[[Offer, Plan], None]] = []
         self.on_note: Callable[[Note], None] | None = None  # for other routers, which pass it to `peers.apply`
         self._survey = Survey(fleet, rules, self.index)
         self._holds = Holds(rules.kv_wall_frac)
@@ -102,8 +102,8 @@ class Placer:
             tell_of_wait(demand.wait, held, now, self.on_note)
         if held:
             return None
-        if self.before_booking is not None:
-            self.before_booking(offer, plan)
+        for listener in self.before_booking:
+            listener(offer, plan)
         if plan.prefill is plan.decode:
             return Placement(offer, plan, None, self._book(demand, plan.decode, "local", now), fallback)
         first = self._book(demand, plan.prefill, "prefill", now)

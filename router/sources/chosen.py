@@ -5,7 +5,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from router.errors import UsageError
-from router.placement.offer import Offer, Plan
 from router.placement.placer import Placer
 from router.placement.prompt import PromptReader
 from router.settings import Settings
@@ -31,7 +30,7 @@ class Sources:
             self.chores.append(Scraper(placer.fleet, links, self.counts, period_s=settings.scrape_interval_secs).run)
         if settings.prefix_index == "exact":
             index = placer.exact = _kv_index(settings, placer, links, self.counts)
-            _before_each_booking(placer, index.expect)
+            placer.before_booking.append(index.expect)
             prompts.keep_token_ids = True
             self.tokenizer = Tokenizer(links, self.counts, index.followed, timeout_s=settings.tokenize_timeout_secs)
             self.chores.append(index.run)
@@ -49,14 +48,3 @@ def _kv_index(settings: Settings, placer: Placer, links: Links, counts: Counts) 
         raise UsageError("--kv-events-replay-port needs --kv-events-port")
     ports = GivenPorts(settings.kv_events_port, settings.kv_events_replay_port) if settings.kv_events_port else None
     return KvIndex(placer.fleet, links, counts, ports=ports, max_blocks=settings.exact_index_blocks)
-
-
-def _before_each_booking(placer: Placer, action: Callable[[Offer, Plan], None]) -> None:
-    earlier = placer.before_booking
-
-    def both(offer: Offer, plan: Plan) -> None:
-        if earlier is not None:
-            earlier(offer, plan)
-        action(offer, plan)
-
-    placer.before_booking = both

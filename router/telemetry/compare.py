@@ -48,7 +48,7 @@ class Comparer:
         self._unclaimed: dict[Candidate, Comparison] = {}
         metrics.comparisons.values.update(dict.fromkeys(zip(get_args(Verdict)), 0))
         metrics.drift.values.update(dict.fromkeys(zip(_DRIFTS), 0))
-        placer.before_booking = self._compare
+        placer.before_booking.append(self._compare)
 
     def take(self, plan: Plan) -> Comparison | None:
         return self._unclaimed.pop(plan.decode, None)

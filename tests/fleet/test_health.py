@@ -78,7 +78,7 @@ async def test_a_restarted_engine_loses_its_cache_and_its_identity(with_feed, tm
     uri, body = tmp_path.as_uri() if with_feed else None, completion("word " * 2000)
     async with pair({"state_uri": uri}, engine_state_uri=uri, health_check_interval_secs=60) as (router, prefill, _):
         cached = []
-        router.service.placer.before_booking = lambda _, plan: cached.append(plan.prefill.cached_tokens)
+        router.service.placer.before_booking.append(lambda _, plan: cached.append(plan.prefill.cached_tokens))
         for _ in range(2):
             assert text_of(await router.http.post(COMPLETIONS, json=body))
         member = router.member(prefill)

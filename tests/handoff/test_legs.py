@@ -118,7 +118,7 @@ async def test_large_images_are_forwarded_and_not_costed_as_text():
     body = chat([{"type": "text", "text": "what is this?"}, image, image, image])
     async with pair() as (router, _, decode):
         seen = []
-        router.service.placer.before_booking = lambda offer, _: seen.append(offer.demand.prompt_tokens)
+        router.service.placer.before_booking.append(lambda offer, _: seen.append(offer.demand.prompt_tokens))
         assert (await router.http.post(CHAT, json=body)).status_code == 200
         assert decode.generations[0].json["messages"] == body["messages"]
     assert seen[0] < 10_000
@@ -160,6 +160,6 @@ async def test_the_official_client_lists_models_and_chats():
 async def test_tokenizing_a_long_prompt_is_not_booked_as_a_prefill():
     async with pair() as (router, _, _):
         seen = []
-        router.service.placer.before_booking = lambda offer, _: seen.append(offer.demand)
+        router.service.placer.before_booking.append(lambda offer, _: seen.append(offer.demand))
         assert (await router.http.post("/tokenize", json={"model": "sim", "prompt": "word " * 20_000})).is_success
     assert (seen[0].prompt_tokens, list(seen[0].prefix.keys)) == (1, [])

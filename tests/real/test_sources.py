@@ -54,8 +54,8 @@ async def test_kv_events_predict_the_engines_own_hits(real_engines):
     await holder.call(CHAT, replayed)
     async with routed(worker_urls=engines, prefix_index="exact", tokenize_timeout_secs=30) as router:
         placer, counts, member = router.service.placer, router.service.sources.counts, list(router.service.fleet)[1]
-        plans, earlier = [], placer.before_booking
-        placer.before_booking = lambda offer, plan: plans.append(plan) or earlier(offer, plan)
+        plans = []
+        placer.before_booking.append(lambda offer, plan: plans.append(plan))
 
         async def held(body):
             ids = (await holder.call("/tokenize", body)).json()["tokens"]

@@ -39,8 +39,7 @@ async def publish(router, publisher, *events):
 async def send(router, body):
     """Returns the candidates that it was offered."""
     offers, placer = [], router.service.placer
-    earlier = placer.before_booking
-    placer.before_booking = lambda offer, plan: offers.append(offer) or earlier(offer, plan)
+    placer.before_booking.append(lambda offer, plan: offers.append(offer))
     reply = await router.http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
     assert reply.status_code == 200, reply.text
     return offers[0].local

@@ -79,7 +79,7 @@ class Table:
     def hit(self, name, demand):
         """The candidate that the engine would be for this prompt."""
         seen = []
-        self.placer.before_booking = lambda offer, plan: seen.extend(offer.local)
+        self.placer.before_booking.append(lambda offer, plan: seen.extend(offer.local))
         self.serve(demand, only=self[name])
-        self.placer.before_booking = None
+        self.placer.before_booking.pop()
         return seen[0]
