@@ -1,8 +1,9 @@
 """One leg of one attempt, as the ledger counts it."""
 
 import secrets
-from dataclasses import dataclass
 from typing import Literal
+
+from router.values import Value, like_dataclass
 
 Leg = Literal["prefill", "decode", "local"]
 
@@ -10,8 +11,8 @@ _MARK = "pdr"
 _ID_LENGTH = 21
 
 
-@dataclass(slots=True, eq=False)
-class Booking:
+@like_dataclass
+class Booking(Value, eq=False):
     id: str
     leg: Leg
     prompt_tokens: int

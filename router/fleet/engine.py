@@ -88,14 +88,20 @@ class Engine:
             self.capacity_tokens, self.described = self.reported_capacity_tokens, (self.report or report).state
 
     def fresh_report(self, now: float) -> Report | None:
-        for report in (self.report, self.scraped):
-            if report is not None and now - report.received_at <= self._feed.stale_after_s:
-                return report
-        return None
+        report, stale_after_s = self.report, self._feed.stale_after_s
+        if report is None or now - report.received_at > stale_after_s:
+            report = self.scraped
+            return None if report is None or now - report.received_at > stale_after_s else report
+        return report
 
     def load(self, now: float) -> Load:
         """The load that placement goes by."""
-        return self.live_load(now) if self._feed.steers else shadow_load(self.ledger, None, now)
+        report, feed = self.report, self._feed
+        if not feed.steers:
+            return shadow_load(self.ledger, None, now)
+        if report is None or now - report.received_at > feed.stale_after_s or self.other_ranks:
+            return self.live_load(now)
+        return reported_load(report, self.ledger, self.speed, self.reported_capacity_tokens, now)
 
     def shadow_load(self, now: float) -> Load:
         return shadow_load(self.ledger, self.reported_capacity_tokens, now)

@@ -21,7 +21,11 @@ class Ledger:
     def __init__(self) -> None:
         self.open: dict[str, Booking] = {}
         self.awaiting_token: dict[str, Booking] = {}  # in order of booking
+        self.prefilling: dict[str, Booking] = {}  # those of them that have tokens to compute
+        self.handoffs: dict[str, Booking] = {}  # and the decode legs
         self.unacknowledged: dict[str, Booking] = {}
+        self.unacknowledged_streams: dict[str, Booking] = {}  # those of them that are past their first token
+        self.unacknowledged_tokens = 0  # of the prompts that will decode here
         self.ended: dict[str, Booking] = {}  # until a record shows them finished
         self.gone = self.gone_tokens = 0  # those of them that records still count, and the KV that they gave back
         self._unstreamed = 0
@@ -34,30 +38,50 @@ class Ledger:
         self.last_prefill_at = float("-inf")  # when the prefill now at the head of the queue could start
 
     def book(self, booking: Booking) -> None:
-        self.open[booking.id] = self.awaiting_token[booking.id] = self.unacknowledged[booking.id] = booking
-        self._count(booking, +1)
+        key, tokens = booking.id, booking.prompt_tokens
+        self.open[key] = self.awaiting_token[key] = self.unacknowledged[key] = booking
+        self.prompt_tokens += tokens
+        if booking.leg == "prefill":
+            self.prefill_legs += 1
+            self.prefill_leg_tokens += tokens
+        else:
+            self.unacknowledged_tokens += tokens
+            if booking.leg == "decode":
+                self.handoffs[key] = booking
         if booking.uncached_tokens:
+            self.prefilling[key] = booking
             self.prefilled_s += booking.prefill_s
+        if not booking.streamed:
+            self._unstreamed += 1
 
     def first_token(self, booking: Booking, now: float) -> None:
         self.last_token_at = now
-        self._leave_queue(booking, now)
+        self._start(booking, now)
 
     def release(self, booking: Booking, now: float) -> None:
         """Does nothing for a booking that is no longer open."""
-        if self.open.pop(booking.id, None) is None:
+        key = booking.id
+        if self.open.pop(key, None) is None:
             return
         booking.ended_at = now
-        if booking.uncached_tokens and next(iter(self.awaiting_token), None) == booking.id:
-            self.last_prefill_at = now
-        self.awaiting_token.pop(booking.id, None)
-        self.unacknowledged.pop(booking.id, None)
-        self._count(booking, -1)
+        if key in self.awaiting_token:
+            if booking.uncached_tokens and next(iter(self.awaiting_token)) == key:
+                self.last_prefill_at = now
+            self._leave_queue(key)
+        if key in self.unacknowledged:
+            self._leave_unacknowledged(booking)
+        self.prompt_tokens -= booking.prompt_tokens
+        if booking.leg == "prefill":
+            self.prefill_legs -= 1
+            self.prefill_leg_tokens -= booking.prompt_tokens
+        if not booking.streamed:
+            self._unstreamed -= 1
         if not self.open:
             self.generated_tokens = 0
         if booking.sent_at is not None and not booking.lost:
-            self.ended[booking.id] = booking
-            self._count_gone(booking, +1)
+            self.ended[key] = booking
+            if booking.acknowledged_at is not None:
+                self._count_gone(booking, +1)
             if len(self.ended) > _MAX_ENDED:
                 self._count_gone(self.ended.pop(next(iter(self.ended))), -1)
 
@@ -82,7 +106,7 @@ class Ledger:
             if booking.sent_at is not None:
                 due = max(due, booking.sent_at) + booking.prefill_s
                 if not booking.streamed and now > due + booking.prefill_s / 2:
-                    self._leave_queue(booking, now)
+                    self._start(booking, now)
 
     def settle(self, report: Report) -> None:
         if not (self.unacknowledged or self.ended):
@@ -96,11 +120,13 @@ class Ledger:
                 continue
             if booking.id in listed or booking.id in finished or _surely_in(booking, report, seen_until):
                 booking.acknowledged_at = now
-                del self.unacknowledged[booking.id]
+                self._leave_unacknowledged(booking)
         finished_until = report.sampled_at - _delay_s(state.finished_requests)
         for booking in list(self.ended.values()):
             if (booking.ended_at or 0.0) < finished_until or booking.id in finished:
-                self._count_gone(self.ended.pop(booking.id), -1)
+                del self.ended[booking.id]
+                if booking.acknowledged_at is not None:
+                    self._count_gone(booking, -1)
             elif booking.acknowledged_at is None and booking.id in listed:
                 booking.acknowledged_at = now
                 self._count_gone(booking, +1)
@@ -108,7 +134,7 @@ class Ledger:
     def count_outside_prefill(self, report: Report, since_last_s: float) -> None:
         """A prefill that no booking explains holds streams up too, which must not pass for slow steps."""
         if (prefills := report.state.prefills) is None:
-            outside = not any(booking.uncached_tokens for booking in self.awaiting_token.values())
+            outside = not self.prefilling
         else:
             outside = any(each.phase == "running" and self.find(each.id) is None for each in prefills)
         if outside:
@@ -118,11 +144,25 @@ class Ledger:
         key = booking_id(engine_request_id)
         return self.open.get(key) or self.ended.get(key)
 
-    def _leave_queue(self, booking: Booking, now: float) -> None:
-        if self.awaiting_token.pop(booking.id, None) is not None:
+    def _start(self, booking: Booking, now: float) -> None:
+        if (key := booking.id) in self.awaiting_token:
+            self._leave_queue(key)
             booking.first_token_at = now
             if booking.uncached_tokens:
                 self.last_prefill_at = now
+            if key in self.unacknowledged:
+                self.unacknowledged_streams[key] = booking
+
+    def _leave_queue(self, key: str) -> None:
+        del self.awaiting_token[key]
+        self.prefilling.pop(key, None)
+        self.handoffs.pop(key, None)
+
+    def _leave_unacknowledged(self, booking: Booking) -> None:
+        del self.unacknowledged[booking.id]
+        self.unacknowledged_streams.pop(booking.id, None)
+        if booking.leg != "prefill":
+            self.unacknowledged_tokens -= booking.prompt_tokens
 
     def _count_gone(self, booking: Booking, sign: int) -> None:
         """A finished prefill leg keeps its blocks until the decode engine has read them."""
@@ -131,14 +171,6 @@ class Ledger:
             self.gone_tokens = (
                 self.gone_tokens + sign * booking.held_tokens * (booking.leg != "prefill") if self.gone else 0
             )
-
-    def _count(self, booking: Booking, sign: int) -> None:
-        self.prompt_tokens += sign * booking.prompt_tokens
-        if not booking.streamed:
-            self._unstreamed += sign
-        if booking.leg == "prefill":
-            self.prefill_legs += sign
-            self.prefill_leg_tokens += sign * booking.prompt_tokens
 
 
 def _delay_s(ids: tuple[str, ...] | None) -> float:

@@ -1,13 +1,14 @@
 """An engine's load at one moment: the same quantities whatever their source."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from router.values import Value, like_dataclass
 
 Source = Literal["feed", "scrape", "ledger"]
 
 
-@dataclass(slots=True)
-class Load:
+@like_dataclass
+class Load(Value):
     source: Source
     running: int = 0
     waiting: int = 0

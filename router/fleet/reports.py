@@ -1,17 +1,18 @@
 """An engine's latest record, with its ranks merged."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from engine_state.record import EngineState
 from router.fleet.load import Source
+from router.values import Value, like_dataclass
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class Report:
+@like_dataclass
+class Report(Value):
     state: EngineState
     source: Source
     received_at: float

@@ -15,21 +15,26 @@ _FADE_SAMPLES = 3000  # of the others', after which an engine that gets no traff
 _WORST_RATIO = 4.0
 _SAMPLE_EVERY_S = 0.02
 
+# The starting guesses.
+_PREFILL_S, _PREFILL_TOKEN_S, _ATTENTION_TOKENS = 0.03, 1 / 15_000, 16_000.0
+_STEP_S, _STREAM_S, _CONTEXT_TOKEN_S = 0.01, 2.5e-4, 4e-8
+_HANDOFF_S, _HANDOFF_TOKEN_S = 0.03, 1 / 100_000
+
 
 def prefill_terms(prompt_tokens: float, uncached_tokens: float) -> Terms:
     """Overhead, work for each token, and attention over the context."""
-    linear_s = uncached_tokens / 15_000
-    return 0.03, linear_s, linear_s * (prompt_tokens - uncached_tokens / 2) / 16_000
+    linear_s = uncached_tokens * _PREFILL_TOKEN_S
+    return _PREFILL_S, linear_s, linear_s * (prompt_tokens - uncached_tokens / 2) / _ATTENTION_TOKENS
 
 
 def step_terms(streams: float, context_tokens: float) -> Terms:
     """Reading the weights, work for each stream, and reading their KV."""
-    return 0.01, streams * 2.5e-4, context_tokens * 4e-8
+    return _STEP_S, streams * _STREAM_S, context_tokens * _CONTEXT_TOKEN_S
 
 
 def handoff_terms(missing_tokens: float) -> Terms:
     """Overhead with the first decode step, and the transfer."""
-    return 0.03, missing_tokens / 100_000, 0.0
+    return _HANDOFF_S, missing_tokens * _HANDOFF_TOKEN_S, 0.0
 
 
 class Fit:
@@ -79,13 +84,19 @@ class Rate:
 
     def __init__(self, fit: Fit) -> None:
         self.fit = fit
+        self.factor = 1.0  # as of the fit's sample `faded_at`
+        self.faded_at = 0
         self._excess_s = self._expected_s = self._bias = 0.0
         self._learned_at_sample = 0
 
     def seconds(self, terms: Terms) -> float:
-        fit = self.fit
-        weights, faded = fit.weights, 1 + (fit.samples - self._learned_at_sample) / _FADE_SAMPLES
-        return (weights[0] * terms[0] + weights[1] * terms[1] + weights[2] * terms[2]) * (1 + self._bias / faded)
+        return self.fit.seconds(terms) * self.fade()
+
+    def fade(self) -> float:
+        """Brings `factor` up to date."""
+        self.faded_at = self.fit.samples
+        self.factor = 1 + self._bias / (1 + (self.faded_at - self._learned_at_sample) / _FADE_SAMPLES)
+        return self.factor
 
     def learn(self, terms: Terms, seconds: float) -> None:
         self.fit.learn(terms, seconds)
@@ -104,15 +115,27 @@ class Fits:
 
 
 class Speed:
+    """Each duration is `rate.seconds(terms)`, multiplied out, because it is asked of every candidate."""
+
     def __init__(self, fits: Fits | None = None) -> None:
         self.fits = fits or Fits()
         self.prefill, self.step, self.handoff = Rate(self.fits.prefill), Rate(self.fits.step), Rate(self.fits.handoff)
 
     def prefill_s(self, prompt_tokens: int, uncached_tokens: int) -> float:
-        return self.prefill.seconds(prefill_terms(prompt_tokens, uncached_tokens))
+        rate = self.prefill
+        fixed, linear, attention = rate.fit.weights
+        linear += attention * (prompt_tokens - uncached_tokens / 2) / _ATTENTION_TOKENS
+        factor = rate.factor if rate.faded_at == rate.fit.samples else rate.fade()
+        return (fixed * _PREFILL_S + linear * uncached_tokens * _PREFILL_TOKEN_S) * factor
 
     def step_s(self, streams: float, context_tokens: float) -> float:
-        return self.step.seconds(step_terms(streams, context_tokens))
+        rate = self.step
+        fixed, each, reading = rate.fit.weights
+        factor = rate.factor if rate.faded_at == rate.fit.samples else rate.fade()
+        return (fixed * _STEP_S + each * streams * _STREAM_S + reading * context_tokens * _CONTEXT_TOKEN_S) * factor
 
     def handoff_s(self, missing_tokens: int) -> float:
-        return self.handoff.seconds(handoff_terms(missing_tokens))
+        rate = self.handoff
+        fixed, linear, _ = rate.fit.weights
+        factor = rate.factor if rate.faded_at == rate.fit.samples else rate.fade()
+        return (fixed * _HANDOFF_S + linear * missing_tokens * _HANDOFF_TOKEN_S) * factor

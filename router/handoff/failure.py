@@ -1,11 +1,12 @@
 """A failed leg: what it says of its engine, and whether the request gets another attempt."""
 
-from dataclasses import dataclass, field
+import msgspec
 
 from router.errors import RequestError
 from router.fleet.engine import Engine
 from router.handoff.history import Cause, Phase
 from router.transport.reply import Reply
+from router.values import Value, like_dataclass
 
 _COSTLY: frozenset[Cause] = frozenset({"busy", "error", "timeout"})  # retrying these adds load to a fleet in trouble
 _FREE: frozenset[Cause] = frozenset({"refused", "stale", "no_handoff"})
@@ -55,12 +56,12 @@ class RetryBudget:
         return True
 
 
-@dataclass(slots=True)
-class Retries:
+@like_dataclass
+class Retries(Value):
     """One request's failures so far, and what its next attempt should do differently."""
 
     left: int
-    avoid: set[Engine] = field(default_factory=set)
+    avoid: set[Engine] = msgspec.field(default_factory=set)
     fallback: bool = False
     _free: int = 0
     _failed_handoffs: int = 0

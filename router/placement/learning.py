@@ -1,13 +1,12 @@
 """Turns what happened to requests into samples for the engines' speeds, the index and the expected output."""
 
-from dataclasses import dataclass
-
 from router.fleet.booking import Booking
 from router.fleet.engine import Engine
 from router.fleet.speed import Fits, Speed, handoff_terms, prefill_terms, step_terms
 from router.placement.demand import Demand, Usage
 from router.placement.offer import Candidate
 from router.placement.prefix_index import PrefixIndex
+from router.values import Value, like_dataclass
 
 _FIRST_OUTPUT_TOKENS = 256
 _OUTPUT_MEMORY_SAMPLES = 100
@@ -15,8 +14,8 @@ _FEWEST_STEPS = 8
 _MAX_MODELS = 256
 
 
-@dataclass(slots=True, eq=False)
-class Assignment:
+@like_dataclass
+class Assignment(Value, eq=False):
     engine: Engine
     booking: Booking
     seen: Candidate | None = None  # the engine as it looked when it was chosen
@@ -66,8 +65,9 @@ class Learner:
 
     def streaming(self, leg: Assignment) -> None:
         ledger = leg.engine.ledger
-        ahead_s = sum([booking.prefill_s for booking in ledger.awaiting_token.values() if booking.uncached_tokens])
-        leg.prefilled_before_s = ledger.prefilled_s - ahead_s
+        leg.prefilled_before_s = ledger.prefilled_s
+        for booking in ledger.prefilling.values():
+            leg.prefilled_before_s -= booking.prefill_s
 
     def answered(self, leg: Assignment, demand: Demand, now: float, usage: Usage) -> None:
         booking, speed = leg.booking, leg.engine.speed

@@ -9,6 +9,7 @@ from router.fleet.booking import Leg
 from router.fleet.engine import Engine
 from router.fleet.load import Load
 from router.placement.demand import Demand
+from router.values import Value, like_dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +22,8 @@ class Rules:
     seed: int | None = None  # for repeatable runs
 
 
-@dataclass(slots=True, eq=False)
-class Candidate:
+@like_dataclass
+class Candidate(Value, eq=False):
     engine: Engine
     load: Load
     cached_tokens: int
@@ -49,8 +50,8 @@ class Candidate:
         self.terms[leg] = terms
 
 
-@dataclass(slots=True)
-class Offer:
+@like_dataclass
+class Offer(Value):
     """Every plan that these lists allow is a valid one, and there is at least one."""
 
     demand: Demand
@@ -61,8 +62,8 @@ class Offer:
     without_room: Sequence[Candidate] = ()  # left out of `decode` and `local`
 
 
-@dataclass(slots=True)
-class Plan:
+@like_dataclass
+class Plan(Value):
     prefill: Candidate
     decode: Candidate  # the same candidate, for a local plan
     reason: str  # one of a few fixed words: it becomes a metric label

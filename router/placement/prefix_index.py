@@ -12,6 +12,7 @@ _UNKNOWN_CAPACITY_TOKENS = 500_000
 _SURPRISE_TOKENS = 512  # and a quarter of the prompt: less may be an error in the prompt's estimated size
 _CORRECTION = 1.05
 _MAX_HOLDERS = 4
+_NO_CACHES: Mapping[str, PromptLru[float]] = {}
 
 
 class ExactIndex(Protocol):
@@ -33,29 +34,31 @@ class PrefixIndex:
     def match(self, demand: Demand, engines: Iterable[Engine]) -> dict[Engine, dict[str, int]]:
         """For those of the engines that hold any of the prompt."""
         found: dict[Engine, dict[str, int]] = {}
-        if not demand.prefix.keys:
+        if not (keys := demand.prefix.keys):
             return found
-        keys = demand.prefix.keys
-        set_rule = self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*")
+        set_rule = self.prefix_reuse and (self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*"))
         for engine in engines:
-            state, caches = engine.described, self._caches.get(engine, {})
-            if state and state.tiers and any(tier.name == SHARED for tier in state.tiers):
-                caches = {**caches, SHARED: self._shared}
+            caches, rule = self._caches.get(engine, _NO_CACHES), set_rule or None
+            if (state := engine.described) is not None:
+                rule = rule or state.prefix_reuse
+                if state.tiers and SHARED in [tier.name for tier in state.tiers]:
+                    caches = {**caches, SHARED: self._shared}
+            depths = {}
             for tier, cache in caches.items():
                 if keys[0] in cache.by_first_key:
-                    rule = set_rule or (state.prefix_reuse if state else None)
-                    found.setdefault(engine, {})[tier] = _reusable(cache.path(keys), demand, rule)
+                    depths[tier] = _reusable(cache.path(keys), demand, rule)
+                    found[engine] = depths
         return found
 
     def insert(self, engine: Engine, demand: Demand, now: float) -> None:
         if not demand.prefix.keys:
             return
-        caches = self._caches.setdefault(engine, {})
-        sizes = tier_tokens(engine) if self._tiers else {}
-        sizes[GPU] = self.capacity_tokens(engine)
-        for tier, max_tokens in sizes.items():
-            cache = self._shared if tier == SHARED else caches.get(tier) or caches.setdefault(tier, PromptLru())
-            self._insert(cache, demand, now, max_tokens)
+        caches = self._caches.get(engine) or self._caches.setdefault(engine, {GPU: PromptLru()})
+        if self._tiers and engine.described is not None and engine.described.tiers:
+            for tier, max_tokens in tier_tokens(engine).items():
+                cache = self._shared if tier == SHARED else caches.get(tier) or caches.setdefault(tier, PromptLru())
+                self._insert(cache, demand, now, max_tokens)
+        self._insert(caches[GPU], demand, now, self.capacity_tokens(engine))
 
     def capacity_tokens(self, engine: Engine) -> float:
         return (engine.capacity_tokens or _UNKNOWN_CAPACITY_TOKENS) * self._size_factors.get(engine, 1.0)
@@ -89,9 +92,12 @@ class PrefixIndex:
         """Over the cap, the cache that grew gives back what it took, and the largest makes way for a small one."""
         others_bytes = self.bytes - cache.bytes
         cache.insert(demand.prefix, demand.prompt_tokens, tag)
-        cache.trim(max_tokens)
+        if cache.tokens > max_tokens:
+            cache.trim(max_tokens)
         self.bytes = others_bytes + cache.bytes
-        if self.bytes > self._max_bytes and cache.bytes < self._max_bytes / (2 * len(self._caches) + 2):
+        if self.bytes <= self._max_bytes:
+            return
+        if cache.bytes < self._max_bytes / (2 * len(self._caches) + 2):
             own = [each for caches in self._caches.values() for each in caches.values()]
             everyone: list[PromptLru[Any]] = [self._shared, *self._holders.values(), *own]
             largest = max(everyone, key=lambda each: each.bytes)
@@ -113,11 +119,13 @@ def _reusable(path: list[tuple[Run[float], int]], demand: Demand, rule: str | No
         depth += shared
         if run.whole and shared == len(run.keys):
             prompt_end = min(ends[depth - 1] + run.end - run.ends[-1], demand.prompt_tokens)
+    tokens = ends[depth - 1] if ends[depth - 1] > prompt_end else prompt_end
+    if rule is None or rule == "block":
+        return tokens
     if rule == "none":
         return 0
     if rule == "prompt_end":
         return prompt_end
-    tokens = max(ends[depth - 1], prompt_end)
-    if rule and (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
+    if (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
         return max(tokens - tokens % int(interval), prompt_end)
     return tokens

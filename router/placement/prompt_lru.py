@@ -8,10 +8,11 @@ from array import array
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from operator import eq, indexOf
 from typing import Generic, TypeVar
 
 from router.placement.demand import Prefix
+from router.values import Value, like_dataclass
 
 T = TypeVar("T")
 
@@ -19,8 +20,8 @@ _RUN_BYTES = 520
 _BLOCK_BYTES = 17
 
 
-@dataclass(slots=True, eq=False)
-class Run(Generic[T]):
+@like_dataclass
+class Run(Value, Generic[T], eq=False):
     keys: "array[int]"
     ends: "array[int]"
     start: int  # token positions
@@ -42,36 +43,35 @@ class PromptLru(Generic[T]):
 
     def path(self, keys: Sequence[int]) -> list[tuple[Run[T], int]]:
         """The runs that hold a prompt's leading blocks, each with how many it holds."""
-        path, depth, left = [], 0, len(keys)
-        while left and (run := self.by_first_key.get(keys[depth])):
-            own, low, high = run.keys, 1, len(run.keys)
-            if high > left:
-                high = left
-            middle = high - 1
-            while low < high:
-                low, high = (middle + 1, high) if own[middle] == keys[depth + middle] else (low, middle)
-                middle = (low + high) // 2
-            path.append((run, low))
-            depth, left = depth + low, left - low
+        path = []
+        while keys and (run := self.by_first_key.get(keys[0])) is not None:
+            own = run.keys
+            shared = len(own) if len(own) < len(keys) else len(keys)
+            if own[shared - 1] != keys[shared - 1]:
+                shared = indexOf(map(eq, own, keys), False)
+            path.append((run, shared))
+            keys = keys[shared:]
         return path
 
     def insert(self, prefix: Prefix, tokens: int, tag: T) -> None:
-        if not prefix.keys:
+        keys, ends, by_first_key = prefix.keys, prefix.ends, self.by_first_key
+        if not keys:
             return
-        for run, shared in self.path(prefix.keys):
-            self._count(run, -1)
-            del self.by_first_key[run.keys[0]]
+        for run, shared in self.path(keys):
+            del by_first_key[run.keys[0]]
             if shared == len(run.keys):
                 del self._order[run]
+                self._count(run, -1)
                 continue
-            run.start = run.ends[shared - 1]
-            run.keys, run.ends = run.keys[shared:], run.ends[shared:]
-            self.by_first_key[run.keys[0]] = run
-            self._count(run, +1)
-        run = Run(array("Q", prefix.keys), array("Q", prefix.ends), 0, max(tokens, prefix.ends[-1]), tag)
-        self.by_first_key[run.keys[0]] = run
+            self.tokens -= run.ends[shared - 1] - run.start
+            self.bytes -= _BLOCK_BYTES * shared
+            run.start, run.keys, run.ends = run.ends[shared - 1], run.keys[shared:], run.ends[shared:]
+            by_first_key[run.keys[0]] = run
+        run = Run(array("Q", keys), array("Q", ends), 0, tokens if tokens > ends[-1] else ends[-1], tag)
+        by_first_key[keys[0]] = run
         self._order[run] = None
-        self._count(run, +1)
+        self.tokens += run.end
+        self.bytes += _RUN_BYTES + _BLOCK_BYTES * len(keys)
 
     def trim(self, max_tokens: float) -> None:
         """Evicts as engines do: the oldest prompt first, from its end."""

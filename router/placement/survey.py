@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from random import Random
 
 from router.fleet.engine import Engine
@@ -31,26 +32,27 @@ class Survey:
         self._homes: OrderedDict[int, tuple[Engine, ...]] = OrderedDict()  # by session: its last engine of each role
 
     def offer(self, demand: Demand, now: float, *pools: Sequence[Engine]) -> Offer:
-        engines = list(dict.fromkeys([engine for pool in pools for engine in pool]))
-        hits, homes = self.hits(demand, engines), self._homes.get(demand.session_key, ())
+        engines = list(dict.fromkeys(chain(*pools)))
+        depths, homes = self._depths(demand, engines), self._homes.get(demand.session_key, ()) if self._homes else ()
         demand.turn_gap_s = self._residents.gap_s
-        found = {e: self.candidate(e, e.load(now), demand, hits.get(e, MISS), e in homes) for e in engines}
+        found = {}
+        for engine in engines:
+            hit = priced(engine, depths[engine]) if engine in depths else MISS
+            found[engine] = self.candidate(engine, engine.load(now), demand, hit, engine in homes)
         if demand.turn_gap_s:
             self._residents.expose([c for c in found.values() if c.engine.role in _HOSTS])
-        return Offer(demand, now, *[[found[engine] for engine in pool] for pool in pools])
+        return Offer(demand, now, *[list(map(found.__getitem__, pool)) if pool else [] for pool in pools])
 
     def hits(self, demand: Demand, engines: Sequence[Engine]) -> dict[Engine, Hit]:
-        depths: Mapping[Engine, Depths] = self._index.match(demand, engines)
-        if self.exact is not None:
-            depths = {**depths, **self.exact.match(demand, engines)}
-        return {engine: priced(engine, each) for engine, each in depths.items()} if depths else {}
+        return {engine: priced(engine, each) for engine, each in self._depths(demand, engines).items()}
 
     def candidate(self, engine: Engine, load: Load, demand: Demand, hit: Hit, home: bool) -> Candidate:
-        stalled = load.max_prefill_remaining >= self._rules.big_prefill_tokens
-        full = (load.kv_used_frac or 0.0) >= self._rules.kv_wall_frac
-        cached = hit.tokens if hit.tokens < demand.prompt_tokens else demand.prompt_tokens
-        uncached = demand.prompt_tokens - cached or 1
-        prefill_s = engine.speed.prefill_s(demand.prompt_tokens, uncached) + hit.reload_s
+        rules, prompt_tokens = self._rules, demand.prompt_tokens
+        stalled = load.max_prefill_remaining >= rules.big_prefill_tokens
+        full = (load.kv_used_frac or 0.0) >= rules.kv_wall_frac
+        cached = hit.tokens if hit.tokens < prompt_tokens else prompt_tokens
+        uncached = prompt_tokens - cached or 1
+        prefill_s = engine.speed.prefill_s(prompt_tokens, uncached) + hit.reload_s
         c = Candidate(
             engine, load, cached, uncached, stalled, full, None, hit.cold_tokens, hit.reload_s, home, prefill_s
         )
@@ -96,3 +98,7 @@ class Survey:
                     engines, _DRAWN.get(role, _DRAWN_BY_DEFAULT)
                 )
         return Pools.of([e for e in dict.fromkeys(chosen) if e in pools.members], self._rules, pools.several_families)
+
+    def _depths(self, demand: Demand, engines: Sequence[Engine]) -> Mapping[Engine, Depths]:
+        depths = self._index.match(demand, engines)
+        return depths if self.exact is None else {**depths, **self.exact.match(demand, engines)}

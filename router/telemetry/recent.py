@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from heapq import merge, nsmallest
+
+import msgspec
 
 from router.fleet.booking import Leg
 from router.fleet.engine import Engine
@@ -11,6 +12,7 @@ from router.handoff.history import AttemptHistory, History
 from router.placement.demand import Demand, Prefix
 from router.placement.offer import Candidate, Offer
 from router.telemetry.compare import Comparison
+from router.values import Value, like_dataclass
 
 MAX_RECENT = 1000
 MAX_TROUBLED = 200
@@ -22,8 +24,8 @@ _CANDIDATES_FOR_EACH = 8  # on average: wider offers leave room for fewer decisi
 _NO_DEMAND = Demand(0, Prefix())
 
 
-@dataclass(slots=True)
-class Context:
+@like_dataclass
+class Context(Value):
     """What an attempt's history doesn't say of the moment of choice."""
 
     attempt: AttemptHistory
@@ -32,10 +34,10 @@ class Context:
     unlisted: int = 0
 
 
-@dataclass(slots=True)
-class Decision:
+@like_dataclass
+class Decision(Value):
     history: History
-    attempts: list[Context] = field(default_factory=list)
+    attempts: list[Context] = msgspec.field(default_factory=list)
     weight: int = 0
     queued_for: str | None = None
 

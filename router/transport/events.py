@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from router.values import Value, like_dataclass
 
 MAX_EVENT_BYTES = 64 << 20
 
@@ -13,8 +14,8 @@ class EventTooLargeError(Exception):
     pass
 
 
-@dataclass(slots=True)
-class Event:
+@like_dataclass
+class Event(Value):
     name: bytes
     data: bytes
 
