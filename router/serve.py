@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from router.settings import Loader, Settings
 from router.settings.reload import Reloader
 from router.telemetry.logs import configure_logging
 from router.transport.server import ClientConnection, ConnectionLimits
+from router.transport.shortcut import Handler, ShortcutConnection
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ async def listening(settings: Settings, loader: Loader | None = None) -> AsyncIt
     if loader is not None:
         service.chores.append(Reloader(loader, settings, service.reconfigure).run)
     app = App(service)
-    server = _Server(_config(service, with_cors(app, settings.cors_allowed_origins)))
+    server = _Server(_config(service, with_cors(app, settings.cors_allowed_origins), app.shortcuts))
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         for address, paths in side_ports(settings).items():
@@ -105,7 +106,7 @@ async def listening(settings: Settings, loader: Loader | None = None) -> AsyncIt
 
 @asynccontextmanager
 async def _side_port(app: ASGIApp, host: str, port: int) -> AsyncIterator[None]:
-    server = _Server(_uvicorn_config(app, ConnectionLimits(_SIDE_CONNECTIONS, _SIDE_UPLOAD_S)))
+    server = _Server(_uvicorn_config(app, {}, ConnectionLimits(_SIDE_CONNECTIONS, _SIDE_UPLOAD_S)))
     with _bind(host, port, "--prometheus-port or --health-check-port") as listener:
         task = asyncio.create_task(server.serve([listener]))
         try:
@@ -143,10 +144,10 @@ async def _serve(settings: Settings, loader: Loader) -> None:
         draining.cancel()
 
 
-def _config(service: Service, app: ASGIApp) -> uvicorn.Config:
+def _config(service: Service, app: ASGIApp, shortcuts: Mapping[bytes, Handler]) -> uvicorn.Config:
     settings = service.settings
     limits = ConnectionLimits(_capacity(settings.max_connections, len(service.fleet)), settings.upload_timeout_secs)
-    config = _uvicorn_config(app, limits, settings.tls_cert_path, settings.tls_key_path)
+    config = _uvicorn_config(app, shortcuts, limits, settings.tls_cert_path, settings.tls_key_path)
     if settings.tls_key_path and not settings.tls_cert_path:
         raise UsageError("--tls-key-path needs --tls-cert-path")
     try:
@@ -157,11 +158,15 @@ def _config(service: Service, app: ASGIApp) -> uvicorn.Config:
 
 
 def _uvicorn_config(
-    app: ASGIApp, limits: ConnectionLimits, cert: Path | None = None, key: Path | None = None
+    app: ASGIApp,
+    shortcuts: Mapping[bytes, Handler],
+    limits: ConnectionLimits,
+    cert: Path | None = None,
+    key: Path | None = None,
 ) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=cast(Any, partial(ClientConnection, limits=limits)),
+        http=cast(Any, partial(ShortcutConnection, handlers=shortcuts, limits=limits)),
         ws="none",
         lifespan="off",
         interface="asgi3",

@@ -19,6 +19,7 @@ from router.service import Service
 class App:
     def __init__(self, service: Service) -> None:
         self._inference = Inference(service)
+        self.shortcuts = self._inference.shortcuts()
         self._others = _other_routes(service)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

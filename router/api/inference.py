@@ -1,10 +1,12 @@
-"""The raw ASGI handler of the routes that are forwarded: read, describe, then the request's journey."""
+"""Handles the routes that are forwarded: read, describe, then the request's journey."""
 
 import asyncio
 import itertools
 import re
 import secrets
 import time
+from collections.abc import Awaitable
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
@@ -18,12 +20,13 @@ from router.fleet.engine import Engine
 from router.handoff.history import History
 from router.handoff.journey import Journey, id_header, outcome_of
 from router.handoff.request import Request
-from router.handoff.routes import RESPONSES, STORED_RESPONSE, Route
+from router.handoff.routes import RESPONSES, ROUTES, STORED_RESPONSE, Route
 from router.handoff.stored import engine_holding
 from router.placement.demand import Demand, Prefix
 from router.service import Service
 from router.transport.client import Client, client_for
 from router.transport.server import check_head
+from router.transport.shortcut import Handler
 
 _USABLE_ID = re.compile(rb"[ -~]{1,200}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -40,15 +43,38 @@ class Inference:
         self._id_prefix, self._id_counts = secrets.token_hex(6).encode(), itertools.count()
 
     async def handle(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
-        service, client, headers = self._service, client_for(scope, receive, send), dict(scope["headers"])
-        history, body = self._begin(route, headers), b""
+        client, headers = client_for(scope, receive, send), dict(scope["headers"])
+        history = self._begin(route, headers)
         try:
             check_head(scope["headers"])
-            check_client(service.settings.client_api_key, headers)
+            check_client(self._service.settings.client_api_key, headers)
             body = await self._uploads.read(receive, headers)
-            request = await self._understand(route, scope, headers, body)
         except HungUpError:
             return
+        except RequestError as error:
+            await self._refuse(client, history, error)
+        else:
+            await self._serve(route, headers, body, client, history, scope)
+
+    def shortcuts(self) -> dict[bytes, Handler]:
+        """By path, for requests that the server has read whole."""
+        return {path.encode(): partial(self._handle_whole, route) for path, route in ROUTES.items()}
+
+    def _handle_whole(self, route: Route, headers: dict[bytes, bytes], body: bytes, client: Client) -> Awaitable[None]:
+        history = self._begin(route, headers)
+        try:
+            check_client(self._service.settings.client_api_key, headers)
+            self._uploads.take(body)
+        except RequestError as error:
+            return self._refuse(client, history, error)
+        return self._serve(route, headers, body, client, history, {})
+
+    async def _serve(
+        self, route: Route, headers: dict[bytes, bytes], body: bytes, client: Client, history: History, scope: Scope
+    ) -> None:
+        service = self._service
+        try:
+            request = await self._understand(route, scope, headers, body)
         except RequestError as error:
             await self._refuse(client, history, error)
         else:

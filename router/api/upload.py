@@ -50,6 +50,11 @@ class Uploads:
         finally:
             self._deadlines.pop(task, None)
 
+    def take(self, body: bytes) -> None:
+        """As `read`, for a body that has already arrived."""
+        self._check(len(body), 0)
+        self.held_bytes += len(body)
+
     async def watch(self) -> None:
         """Ends the uploads that are late. One sweep is cheaper than a timer for each."""
         while True:

@@ -53,6 +53,9 @@ class Client:
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._drain())
 
+    def flush(self) -> None:
+        """Call once a stream's first events are written, if more are to come."""
+
     async def close_stream(self, last: bytes = b"") -> None:
         if self._pump is not None:
             await self._pump
@@ -73,10 +76,13 @@ class Client:
 class DirectClient(Client):
     """Writes events to the socket from the engine connection's own callback."""
 
+    __slots__ = ("_connection", "_put", "_transport")
+
     def __init__(self, receive: Receive, send: Send, connection: ClientConnection) -> None:
         super().__init__(receive, send)
         self._connection = connection
         self._transport = connection.transport
+        self._put: Callable[[bytes], None] = self._transport.write
 
     def watch(self, on_hang_up: Callable[[], None]) -> None:
         self._connection.on_hang_up = on_hang_up
@@ -93,7 +99,8 @@ class DirectClient(Client):
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            put = self._put
+            put(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 def client_for(scope: Scope, receive: Receive, send: Send) -> Client:

@@ -62,6 +62,7 @@ class Relay:
         held, self._held, self._scanner = bytes(self._held + self._scanner.tail), bytearray(), EventScanner()
         self._forward(held + reply.take())
         if not reply.ended:
+            client.flush()
             reply.on_data = self._forward
             await reply.changed()
 

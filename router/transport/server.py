@@ -36,10 +36,10 @@ class ClientConnection(HttpToolsProtocol):
         self._limits = limits
         self._idle_since = time.monotonic()
         self._idle_after: object = None  # the request whose end it has been idle since
-        self._head_since: float | None = self._idle_since
+        self.head_since: float | None = self._idle_since
         self._head_bytes = 0
         self._unread_since: float | None = None
-        self._surplus = len(self.connections) >= limits.max_connections
+        self.surplus = len(self.connections) >= limits.max_connections
         self._refused = False
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -50,13 +50,13 @@ class ClientConnection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        if self._surplus and self.cycle is None and not data.startswith((b"GET ", b"HEAD ")):  # probes still pass
+        if self.surplus and self.cycle is None and not data.startswith((b"GET ", b"HEAD ")):  # probes still pass
             self._refuse(self._too_many())
             return
         if self.cycle is None or self.cycle.response_complete:
             data = data.replace(_OFFER_OF_HTTP2, b"\r\n", 1)
         super().data_received(data)
-        if self._head_since is not None:
+        if self.head_since is not None:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._refuse(_head_too_large())
@@ -64,12 +64,15 @@ class ClientConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self.scope["extensions"] = {CONNECTION: {"connection": self}}
-        self._head_since, self._head_bytes = time.monotonic(), 0
+        self.begin_head()
+
+    def begin_head(self) -> None:
+        self.head_since, self._head_bytes = time.monotonic(), 0
 
     def on_headers_complete(self) -> None:
-        self._head_since = None
+        self.head_since = None
         super().on_headers_complete()
-        if self._surplus:
+        if self.surplus:
             self.cycle.keep_alive = False
 
     def pause_writing(self) -> None:
@@ -85,19 +88,21 @@ class ClientConnection(HttpToolsProtocol):
             self.on_pressure(False)
 
     def check(self, now: float) -> None:
-        """Call now and then, to drop a client that has stopped sending or reading, or is idle while room is short."""
-        if self._head_since is not None:
-            if self._surplus and now - self._head_since > _CROWDED_IDLE_S:
+        """Call now and then, to drop a client that has stopped sending or reading, or has been idle for too long."""
+        if self.head_since is not None:
+            if self.surplus and now - self.head_since > _CROWDED_IDLE_S:
                 self._refuse(self._too_many())
-            elif now - self._head_since > self._limits.head_timeout_s:
+            elif now - self.head_since > self._limits.head_timeout_s:
                 message = f"the request's headers took over {self._limits.head_timeout_s:g} s to arrive"
                 self._refuse(RequestError(408, "upload_timeout", message))
         elif self._unread_since is not None and now - self._unread_since > _LONGEST_UNREAD_S:
             self.transport.abort()
         elif self.cycle is None or not self.cycle.response_complete or self.cycle is not self._idle_after:
             self._idle_since, self._idle_after = now, self.cycle
-        elif now - self._idle_since > _CROWDED_IDLE_S and len(self.connections) > 0.9 * self._limits.max_connections:
-            self.transport.close()
+        else:
+            crowded = len(self.connections) > 0.9 * self._limits.max_connections
+            if now - self._idle_since > (_CROWDED_IDLE_S if crowded else self.timeout_keep_alive):
+                self.transport.close()
 
     def _too_many(self) -> RequestError:
         message = f"the router has its most connections, {self._limits.max_connections}"
@@ -105,7 +110,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _refuse(self, error: RequestError) -> None:
         """The socket stays open a moment more: closing it on unread bytes would reset it, and lose the reply."""
-        self._head_since, self._refused = None, True
+        self.head_since, self._refused = None, True
         if self.transport.is_closing() or not (self.cycle is None or self.cycle.response_complete):
             self.transport.close()
             return
@@ -117,8 +122,12 @@ class ClientConnection(HttpToolsProtocol):
 
 def check_head(headers: list[tuple[bytes, bytes]]) -> None:
     """For a head that arrived in one piece, which the connection doesn't measure."""
-    if len(headers) > MAX_HEADERS or sum(map(len, chain.from_iterable(headers))) > MAX_HEAD_BYTES:
+    if is_too_large(headers):
         raise _head_too_large()
+
+
+def is_too_large(headers: list[tuple[bytes, bytes]]) -> bool:
+    return len(headers) > MAX_HEADERS or sum(map(len, chain.from_iterable(headers))) > MAX_HEAD_BYTES
 
 
 def _head_too_large() -> RequestError:
