@@ -26,11 +26,12 @@ def describe(route: Route, body: bytes, headers: Mapping[bytes, bytes], lines: b
     if route.work == "generate":
         demand.splittable = shares_one_handoff(fields) and not (route is RESPONSES and calls_own_tools(fields))
         for name in route.length_fields:
-            if type(limit := value_of(fields, name)) is int and 0 < limit < 1 << 31:
+            if name in fields and type(limit := value_of(fields, name)) is int and 0 < limit < 1 << 31:
                 demand.max_output_tokens = limit
     else:
         demand.splittable, demand.max_output_tokens = False, 1
-    return Request(route, fields, body, lines, demand, route.path, priority=_priority(fields, headers))
+    priority = _priority(fields, headers) if "priority" in fields or b"x-vllm-priority" in headers else 0
+    return Request(route, fields, body, lines, demand, route.path, "POST", priority)
 
 
 def header_lines(headers: Mapping[bytes, bytes], *, pass_key: bool) -> bytes:
@@ -41,6 +42,8 @@ def header_lines(headers: Mapping[bytes, bytes], *, pass_key: bool) -> bytes:
 def _session(fields: Fields, headers: Mapping[bytes, bytes]) -> str | None:
     if given := headers.get(b"x-session-id") or headers.get(b"x-user-id"):
         return given.decode("latin-1")
+    if "session_id" not in fields and "user" not in fields:
+        return None
     named = value_of(fields, "session_id") or value_of(fields, "user")
     return named if isinstance(named, str) else None
 

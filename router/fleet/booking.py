@@ -43,7 +43,7 @@ class BookingIds:
 
     def new(self, engine_serial: int) -> str:
         self._count = (self._count + 1) & 0xFFFFFFFF
-        return f"{self._prefix}{engine_serial:04x}{self._count:08x}"
+        return self._prefix + (engine_serial << 32 | self._count).to_bytes(6, "big").hex()
 
     def engine_serial(self, engine_request_id: str) -> int | None:
         """The engine that this router sent the request to, or None if the request isn't this router's."""

@@ -44,7 +44,7 @@ class Lease:
             return
         phase = next((prefill.phase for prefill in state.prefills if request_id in prefill.id), None)
         if self._taken_in_at is None:
-            if phase is None and not any(request_id in each for each in state.seen_requests or ()):
+            if phase is None and request_id not in " ".join(state.seen_requests or ()):
                 return
             self._taken_in_at, self._steps = report.received_at, state.steps
         if phase == "running" or (phase is None and len(state.prefills) < MAX_LISTED):

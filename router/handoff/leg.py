@@ -88,7 +88,7 @@ class Leg:
         self.reply.abort(LegError(self.engine, self.phase, cause, detail))
 
     def close(self) -> None:
-        if self.sent:
+        if self.phase != "connect" and not self.reply.ended:
             self.reply.abort()
 
     def error_for(self, error: TransportError) -> Exception:

@@ -35,12 +35,15 @@ class Request(Value):
 
     def one_token_body(self, changes: Mapping[str, object], without: Iterable[str] = ()) -> bytes:
         """The body of a prefill leg whose token is thrown away. vLLM refuses what this removes."""
-        first, *others = self.route.length_fields
-        limits: dict[str, object] = {name: 1 for name in others if name in self.fields}
-        limits |= {first: 1, "stream": False}
-        if first == "max_output_tokens":
+        names = self.route.length_fields
+        limits: dict[str, object] = {names[0]: 1, "stream": False}
+        for name in names[1:]:
+            if name in self.fields:
+                limits[name] = 1
+        if names[0] == "max_output_tokens":
             limits["store"] = False
-        return self.body_with({**limits, **changes}, ("stream_options", "min_tokens", *without))
+        limits.update(changes)
+        return self.body_with(limits, ("stream_options", "min_tokens", *without))
 
     def salt(self, engine_salt: str | None) -> None:
         """Mixes an engine's salt with the client's `cache_salt`. None puts the client's back."""

@@ -18,8 +18,8 @@ _UNKNOWN_GROWTH_FRAC = 0.1
 
 def prefill_terms(demand: Demand, c: Candidate) -> Terms:
     own_s = c.prefill_s
-    terms = {"queue": c.load.prefill_backlog_s, "prefill": own_s * (1 - _SESSION_HINT_FRAC * c.home)}
-    terms["later_requests"] = own_s
+    hinted_s = own_s * (1 - _SESSION_HINT_FRAC) if c.home else own_s
+    terms = {"queue": c.load.prefill_backlog_s, "prefill": hinted_s, "later_requests": own_s}
     if c.engine.role != "prefill":
         terms["held_streams"] = c.load.streams * own_s
     if c.residents:
@@ -32,7 +32,7 @@ def prefill_terms(demand: Demand, c: Candidate) -> Terms:
 def decode_terms(demand: Demand, c: Candidate) -> Terms:
     load, speed, output_tokens = c.load, c.engine.speed, demand.expected_output_tokens
     step_s = speed.step_s(load.streams + 1, load.ongoing_tokens + demand.prompt_tokens)
-    slowdown_s = step_s - speed.step_s(load.streams, load.ongoing_tokens)
+    slowdown_s = step_s - speed.step_s(load.streams, load.ongoing_tokens) if load.streams else 0.0
     decode_s = output_tokens * step_s
     return {
         "decode": decode_s,
@@ -44,9 +44,10 @@ def decode_terms(demand: Demand, c: Candidate) -> Terms:
 
 def handoff_terms(demand: Demand, c: Candidate, ready_in_s: float) -> Terms:
     """An engine takes a hand-off in only once the prefills and hand-offs ahead of it are through."""
+    ahead_s, late_s = c.load.prefill_backlog_s - ready_in_s, c.load.handoff_late_s
     terms = {
         "transfer": c.engine.speed.handoff_s(c.uncached_tokens + c.cold_tokens),
-        "stall": max(c.load.prefill_backlog_s - ready_in_s, c.load.handoff_late_s),
+        "stall": ahead_s if ahead_s > late_s else late_s,
     }
     if c.residents:
         terms["evictions"] = _evictions_s(c)
@@ -64,6 +65,6 @@ def _kv_pressure(demand: Demand, c: Candidate) -> float:
     if capacity_tokens := c.engine.capacity_tokens:
         need = demand.prompt_tokens / capacity_tokens
         growth = (c.load.streams + 1) * (demand.expected_output_tokens or 1) / capacity_tokens
-    if (spare := 1 - used - need) >= 0:
-        return _PREEMPTION_LIFETIMES * growth**2 / (growth**2 + spare**2)
+    if (spare := 1.0 - used - need) >= 0.0:
+        return _PREEMPTION_LIFETIMES * growth * growth / (growth * growth + spare * spare)
     return _PREEMPTION_LIFETIMES / 2 + max(used - 1, 0.0) + log(max(min(used, 1.0) / max(1 - need, 0.05), 1.0))

@@ -39,12 +39,14 @@ class Holds:
         demand, now, chosen = offer.demand, offer.now, plan.prefill
         if not patience or len(pools.members) > LARGE_POOL:
             return False
-        crowded = plan.decode is not chosen and not any(map(self._stays_clear_of_wall, offer.decode))
-        if not (crowded or chosen.load.prefill_backlog_s or self._of_peers):
+        if chosen.prefill_s <= _SHORTEST_HELD_S:
             return False
         lead_s = chosen.engine.speed.prefill_s(_LEAD_TOKENS, _LEAD_TOKENS)
         due_at = demand.wait.due_at if demand.wait else now + patience * chosen.prefill_s
-        if chosen.prefill_s <= max(lead_s, _SHORTEST_HELD_S) or now >= due_at:
+        if chosen.prefill_s <= lead_s or now >= due_at:
+            return False
+        crowded = plan.decode is not chosen and not any(map(self._stays_clear_of_wall, offer.decode))
+        if not (crowded or chosen.load.prefill_backlog_s or self._of_peers):
             return False
         taken = chosen.load.prefill_backlog_s > lead_s or self._yields(chosen, due_at, lead_s, now)
         if not (crowded or (taken and len(chosen.engine.ranks) <= 1)):  # ranks prefill side by side

@@ -36,9 +36,9 @@ class Learner:
             engine.speed = Speed(fits)
 
     def expected_output_tokens(self, demand: Demand) -> float:
-        limit = max(demand.max_output_tokens or 0, 0)
-        _, mean = self._outputs.get(limit.bit_length(), (0, _FIRST_OUTPUT_TOKENS))
-        return min(mean, limit) if limit else mean
+        limit = demand.max_output_tokens or 0
+        _, mean = self._outputs.get(limit.bit_length() if limit > 0 else 0, (0, _FIRST_OUTPUT_TOKENS))
+        return limit if 0 < limit < mean else mean
 
     def prefilled(self, leg: Assignment, now: float, usage: Usage) -> None:
         """Call before the ledger hears of it: a prefill is timed from the end of the one before."""
@@ -55,7 +55,7 @@ class Learner:
 
     def cache_reported(self, leg: Assignment, usage: Usage) -> None:
         if usage.cached_tokens is not None and usage.prompt_tokens and leg.seen is not None:
-            expected_tokens = usage.prompt_tokens * leg.seen.cached_tokens / max(leg.booking.prompt_tokens, 1)
+            expected_tokens = usage.prompt_tokens * leg.seen.cached_tokens / (leg.booking.prompt_tokens or 1)
             self._index.correct(leg.engine, usage.prompt_tokens, expected_tokens, usage.cached_tokens)
 
     def handed_off(self, leg: Assignment, began_at: float, now: float) -> None:
@@ -74,13 +74,11 @@ class Learner:
         output_tokens = usage.output_tokens or booking.generated
         if output_tokens <= 0 or leg.seen is None or booking.sent_at is None:
             return
-        octave = max(demand.max_output_tokens or 0, 0).bit_length()
-        if octave <= 32:
+        limit = demand.max_output_tokens or 0
+        if (octave := limit.bit_length() if limit > 0 else 0) <= 32:
             samples, mean = self._outputs.get(octave, (0, 0.0))
-            self._outputs[octave] = (
-                samples + 1,
-                mean + (output_tokens - mean) / min(samples + 1, _OUTPUT_MEMORY_SAMPLES),
-            )
+            samples += samples < _OUTPUT_MEMORY_SAMPLES
+            self._outputs[octave] = samples, mean + (output_tokens - mean) / samples
         if not speed.fits.step.wants_sample(now):
             return
         load = leg.seen.load

@@ -46,8 +46,9 @@ class Candidate(Value, eq=False):
     def explain(self, leg: Leg, terms: Mapping[str, float]) -> None:
         """Notes what the policy made of this engine for that leg, for the decision log."""
         if self.terms is None:
-            self.terms = {}
-        self.terms[leg] = terms
+            self.terms = {leg: terms}
+        else:
+            self.terms[leg] = terms
 
 
 @like_dataclass

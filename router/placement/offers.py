@@ -6,7 +6,7 @@ from router.fleet.engine import Engine
 from router.placement.demand import Demand
 from router.placement.learning import Assignment
 from router.placement.offer import Candidate, Offer, Rules
-from router.placement.pools import Pools, can_split, one_family, usable
+from router.placement.pools import LARGE_POOL, Pools, can_split, one_family, usable
 from router.placement.room import fallbacks, is_short, keep_those_with_room
 from router.placement.survey import Survey
 
@@ -27,7 +27,8 @@ class Offers:
         self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine], fallback: bool
     ) -> tuple[Offer | None, bool]:
         """None if no engine has room; and whether the offer is local only for want of a hand-off."""
-        if not fallback and (offer := self._from_shortlist(pools, demand, now, avoid)) is not None:
+        large = self._shortlisted and len(pools.members) > LARGE_POOL
+        if large and not fallback and (offer := self._from_shortlist(pools, demand, now, avoid)) is not None:
             return offer, False
         offer, fallback = self._from(pools, demand, now, avoid, fallback)
         return offer if keep_those_with_room(offer) else None, fallback
@@ -63,11 +64,8 @@ class Offers:
 
     def _from_shortlist(self, pools: Pools, demand: Demand, now: float, avoid: Collection[Engine]) -> Offer | None:
         """None if a look at the whole pool might find a sounder plan."""
-        short = self._survey.shortlist(pools, demand) if self._shortlisted else pools
-        if short is pools:
-            return None
         try:
-            offer, fallback = self._from(short, demand, now, avoid, False)
+            offer, fallback = self._from(self._survey.shortlist(pools, demand), demand, now, avoid, False)
         except NoEngineError:
             return None
         if fallback or not keep_those_with_room(offer) or not _has_clear(offer.decode or offer.local, avoid):
@@ -81,11 +79,12 @@ class Offers:
         if pools.several_families:
             prefill, decode = one_family(prefill, decode, demand.model)
         if demand.splittable and not fallback and can_split(prefill, decode):
-            local = usable(pools.local, avoid, now)
+            local = usable(pools.local, avoid, now) if pools.local else []
             if local and not _is_welcome(local[0], avoid) and all(_is_welcome(e[0], avoid) for e in (prefill, decode)):
                 local = []
             offer = self._survey.offer(demand, now, prefill, decode, local)
-            offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self._rules)]
+            if local:
+                offer.local = [c for c in offer.local if c.engine.role != "decode" or is_short(demand, c, self._rules)]
             return offer, False
         offer = self._survey.offer(demand, now, (), (), usable(pools.alone, avoid, now))
         if not offer.local:

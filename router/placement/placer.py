@@ -89,7 +89,7 @@ class Placer:
         `due_at`, whenever a prefill ends and on every tick.
         """
         pools = self.pools(demand.model) if only is None else Pools((), (), [only], [only])
-        if may_hold and self._holds.still_holds(pools, demand, now):
+        if may_hold and demand.wait is not None and self._holds.still_holds(pools, demand, now):
             return None
         demand.expected_output_tokens = self._learner.expected_output_tokens(demand)
         offer, fallback = self._offers.first(pools, demand, now, avoid, fallback)
@@ -162,9 +162,9 @@ class Placer:
             self._learner.answered(placement.decode, placement.offer.demand, now, usage)
             if placement.prefill is None:
                 self._learner.cache_reported(placement.decode, usage)
-        for assignment in (placement.prefill, placement.decode):
-            if assignment is not None:
-                self._release(assignment, now)
+        if placement.prefill is not None:
+            self._release(placement.prefill, now)
+        self._release(placement.decode, now)
 
     def with_live_state(self, offer: Offer) -> Offer:
         """The same offer as the feed would have it, for compare mode."""

@@ -43,8 +43,11 @@ class Pools:
 
 def usable(engines: Sequence[Engine], avoid: Collection[Engine], now: float) -> list[Engine]:
     """The best class of engine that there is: healthy, then suspect, then those that already failed this request."""
-    best = [e for e in engines if not e.draining and e not in avoid and e.health.welcomes(len(e.ledger.open), now)]
-    if best:
+    best = []
+    for e in engines:
+        if not e.draining and e not in avoid and e.health.welcomes(len(e.ledger.open), now):
+            best.append(e)
+    if best or not engines:
         return best
     alive = [e for e in engines if not e.draining and e.health.status != "down"]
     untried = [e for e in alive if e not in avoid]

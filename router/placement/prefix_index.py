@@ -5,13 +5,14 @@ from typing import Any, Protocol
 
 from router.fleet.engine import Engine
 from router.placement.demand import Demand
-from router.placement.prompt_lru import PromptLru, Run
+from router.placement.prompt_lru import PromptLru
 from router.placement.tiers import GPU, SHARED, Depths, tier_tokens
 
 _UNKNOWN_CAPACITY_TOKENS = 500_000
 _SURPRISE_TOKENS = 512  # and a quarter of the prompt: less may be an error in the prompt's estimated size
 _CORRECTION = 1.05
 _MAX_HOLDERS = 4
+_BY_BLOCK = (None, "block")
 _NO_CACHES: Mapping[str, PromptLru[float]] = {}
 
 
@@ -34,7 +35,7 @@ class PrefixIndex:
     def match(self, demand: Demand, engines: Iterable[Engine]) -> dict[Engine, dict[str, int]]:
         """For those of the engines that hold any of the prompt."""
         found: dict[Engine, dict[str, int]] = {}
-        if not (keys := demand.prefix.keys):
+        if not (prefix := demand.prefix).keys:
             return found
         set_rule = self.prefix_reuse and (self.prefix_reuse.get(demand.model or "") or self.prefix_reuse.get("*"))
         for engine in engines:
@@ -43,11 +44,16 @@ class PrefixIndex:
                 rule = rule or state.prefix_reuse
                 if state.tiers and SHARED in [tier.name for tier in state.tiers]:
                     caches = {**caches, SHARED: self._shared}
-            depths = {}
-            for tier, cache in caches.items():
-                if keys[0] in cache.by_first_key:
-                    depths[tier] = _reusable(cache.path(keys), demand, rule)
-                    found[engine] = depths
+            for tier in caches:
+                tokens, prompt_end = caches[tier].reach(prefix)
+                if prompt_end or (tokens and rule not in _BY_BLOCK):
+                    tokens = _reusable(tokens, min(prompt_end, demand.prompt_tokens), rule)
+                elif not tokens:
+                    continue
+                if engine in found:
+                    found[engine][tier] = tokens
+                else:
+                    found[engine] = {tier: tokens}
         return found
 
     def insert(self, engine: Engine, demand: Demand, now: float) -> None:
@@ -112,20 +118,12 @@ class PrefixIndex:
         self.bytes = others_bytes + cache.bytes
 
 
-def _reusable(path: list[tuple[Run[float], int]], demand: Demand, rule: str | None) -> int:
-    """A prompt that has all of an earlier one's blocks is taken to continue it, so that one's last tokens count too."""
-    ends, depth, prompt_end = demand.prefix.ends, 0, 0
-    for run, shared in path:
-        depth += shared
-        if run.whole and shared == len(run.keys):
-            prompt_end = min(ends[depth - 1] + run.end - run.ends[-1], demand.prompt_tokens)
-    tokens = ends[depth - 1] if ends[depth - 1] > prompt_end else prompt_end
-    if rule is None or rule == "block":
-        return tokens
+def _reusable(tokens: int, prompt_end: int, rule: str | None) -> int:
     if rule == "none":
         return 0
     if rule == "prompt_end":
         return prompt_end
-    if (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
+    tokens = max(tokens, prompt_end)
+    if rule and (interval := rule.removeprefix("interval:")).isdecimal() and int(interval):
         return max(tokens - tokens % int(interval), prompt_end)
     return tokens

@@ -30,16 +30,17 @@ class PromptReader:
 
     def read(self, fields: Mapping[str, msgspec.Raw], model: str | None) -> Demand:
         """`fields` is any JSON object. Only the engine validates a prompt, so this never raises."""
-        raw = b"".join([fields[name] for name in _PROMPT_FIELDS if name in fields])
-        key = xxh3_64_intdigest((model or "").encode(errors="replace"))
-        for name in _SALT_FIELDS:
-            if name in fields and bytes(fields[name]) != b"null":
-                key = xxh3_64_intdigest(memoryview(fields[name]), key)
+        raw = b"".join(filter(None, map(fields.get, _PROMPT_FIELDS)))
+        key = xxh3_64_intdigest((model or "").encode("utf-8", "replace"))
+        if not fields.keys().isdisjoint(_SALT_FIELDS):
+            for name in _SALT_FIELDS:
+                if name in fields and bytes(fields[name]) != b"null":
+                    key = xxh3_64_intdigest(memoryview(fields[name]), key)
         if _TOKEN_IDS.match(raw):
             return self._read_ids(raw, key, model)
         text = without_media(raw)
         density = self._tokens_per_byte.get(model, 1 / BYTES_PER_TOKEN)
-        demand = Demand(int(len(text) * density) + 1, _prefix(text, key, density), model=model)
+        demand = Demand(int(len(text) * density) + 1, _prefix(text, key, density), None, model)
         if text is raw and "previous_response_id" not in fields:
             demand.text_bytes = len(text)
         return demand
@@ -67,10 +68,10 @@ class PromptReader:
 
 
 def _prefix(text: bytes, key: int, tokens_per_byte: float) -> Prefix:
-    view, ends = memoryview(text), block_ends(len(text))
-    keys, start = [], 0
-    for end in ends:
+    view, keys, ends, start = memoryview(text), [], [], 0
+    for end in block_ends(len(text)):
         key = xxh3_64_intdigest(view[start:end], key)
         keys.append(key)
+        ends.append(int(end * tokens_per_byte))
         start = end
-    return Prefix(keys, [int(end * tokens_per_byte) for end in ends])
+    return Prefix(keys, ends)

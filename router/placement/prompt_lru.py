@@ -45,20 +45,33 @@ class PromptLru(Generic[T]):
         """The runs that hold a prompt's leading blocks, each with how many it holds."""
         path = []
         while keys and (run := self.by_first_key.get(keys[0])) is not None:
-            own = run.keys
-            shared = len(own) if len(own) < len(keys) else len(keys)
-            if own[shared - 1] != keys[shared - 1]:
-                shared = indexOf(map(eq, own, keys), False)
-            path.append((run, shared))
+            path.append((run, shared := _shared(run.keys, keys)))
             keys = keys[shared:]
         return path
+
+    def reach(self, prefix: Prefix) -> tuple[int, int]:
+        """The tokens of the leading blocks that are held, and where the last whole prompt among them ended.
+
+        A prompt that has all of an earlier one's blocks is taken to continue it, so that one's last tokens count too.
+        """
+        keys, depth, prompt_end = prefix.keys, 0, 0
+        while (run := self.by_first_key.get(keys[depth])) is not None:
+            own = run.keys
+            depth += (shared := _shared(own, keys[depth:] if depth else keys))
+            if shared == len(own) and run.whole:
+                prompt_end = prefix.ends[depth - 1] + run.end - run.ends[-1]
+            if depth == len(keys):
+                break
+        return prefix.ends[depth - 1] if depth else 0, prompt_end
 
     def insert(self, prefix: Prefix, tokens: int, tag: T) -> None:
         keys, ends, by_first_key = prefix.keys, prefix.ends, self.by_first_key
         if not keys:
             return
-        for run, shared in self.path(keys):
-            del by_first_key[run.keys[0]]
+        rest = keys
+        while rest and (run := by_first_key.pop(rest[0], None)) is not None:
+            shared = _shared(run.keys, rest)
+            rest = rest[shared:]
             if shared == len(run.keys):
                 del self._order[run]
                 self._count(run, -1)
@@ -93,3 +106,9 @@ class PromptLru(Generic[T]):
     def _count(self, run: Run[T], sign: int) -> None:
         self.tokens += sign * (run.end - run.start)
         self.bytes += sign * (_RUN_BYTES + _BLOCK_BYTES * len(run.keys))
+
+
+def _shared(own: Sequence[int], keys: Sequence[int]) -> int:
+    """How many leading keys two chains have in common. Where they agree, they agree on all before."""
+    last = (len(own) if len(own) < len(keys) else len(keys)) - 1
+    return last + 1 if own[last] == keys[last] else indexOf(map(eq, own, keys), False)

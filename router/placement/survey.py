@@ -41,7 +41,7 @@ class Survey:
             found[engine] = self.candidate(engine, engine.load(now), demand, hit, engine in homes)
         if demand.turn_gap_s:
             self._residents.expose([c for c in found.values() if c.engine.role in _HOSTS])
-        return Offer(demand, now, *[list(map(found.__getitem__, pool)) if pool else [] for pool in pools])
+        return Offer(demand, now, *[[*map(found.__getitem__, pool)] if pool else [] for pool in pools])
 
     def hits(self, demand: Demand, engines: Sequence[Engine]) -> dict[Engine, Hit]:
         return {engine: priced(engine, each) for engine, each in self._depths(demand, engines).items()}

@@ -41,9 +41,9 @@ def tier_tokens(engine: Engine) -> dict[str, float]:
 
 def priced(engine: Engine, depths: Depths) -> Hit:
     """Each tier supplies what the faster ones lack."""
+    if len(depths) == 1 and GPU in depths:
+        return Hit(depths[GPU])
     tokens = hot_tokens = depths.get(GPU, 0)
-    if len(depths) == (GPU in depths):
-        return Hit(tokens)
     reload_s = 0.0
     for tier, bytes_per_s in _BYTES_PER_S.items():
         if tier in depths and depths[tier] > tokens:

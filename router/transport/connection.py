@@ -14,7 +14,10 @@ _CROSSING_S = 1.0  # a close that crossed the request on the wire has arrived by
 
 
 class Connection(asyncio.Protocol):
-    transport: asyncio.Transport
+    __slots__ = (
+        "_chunks", "_complete", "_head_bytes", "_headers", "_loop", "_on_idle", "_parser", "_reply", "_reusable",
+        "_sent_at", "idle_since", "on_body", "transport",
+    )  # fmt: skip
 
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self.idle_since = 0.0
@@ -30,12 +33,13 @@ class Connection(asyncio.Protocol):
         self._reusable = False
 
     def send(self, head: bytes, body: bytes) -> Reply:
-        self._reply, self._head_bytes, self._sent_at = Reply(self.transport), 0, time.monotonic()
+        self._reply, self._head_bytes, self._sent_at = Reply(self.transport, self._loop), 0, time.monotonic()
         self.transport.writelines((head, body))
         return self._reply
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._loop = asyncio.get_running_loop()
 
     def data_received(self, data: bytes) -> None:
         reply = self._reply
@@ -48,9 +52,11 @@ class Connection(asyncio.Protocol):
             reply.abort(TransportError("reset", "its reply is not valid HTTP"))
             return
         if chunks := self._chunks:
-            body = chunks[0] if len(chunks) == 1 else b"".join(chunks)
-            chunks.clear()
-            reply.on_data(body)
+            body, on_data = chunks.pop(), reply.on_data
+            if chunks:
+                body = b"".join([*chunks, body])
+                chunks.clear()
+            on_data(body)
         elif not reply.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:

@@ -8,6 +8,7 @@ from router.values import Value, like_dataclass
 MAX_EVENT_BYTES = 64 << 20
 
 _BOUNDARY = re.compile(rb"\n\r?\n")
+_PLAIN_EVENT = re.compile(rb"data:(.*)\n\n")  # as nearly all are
 
 
 class EventTooLargeError(Exception):
@@ -41,7 +42,11 @@ class EventScanner:
 
 def events_in(block: bytes) -> Iterator[Event]:
     """The events that carry data. Comments, which engines send to keep a connection alive, are passed over."""
-    for text in _BOUNDARY.split(block):
+    start = 0
+    while plain := _PLAIN_EVENT.match(block, start):
+        yield Event(b"", plain[1].strip())
+        start = plain.end()
+    for text in _BOUNDARY.split(block[start:]):
         name, data = b"", []
         for line in text.split(b"\n"):
             if line.startswith(b"data:"):

@@ -6,8 +6,9 @@ import errno
 import socket
 import ssl
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
+from functools import partial
 
 from router.transport.address import Address
 from router.transport.connection import Connection
@@ -15,6 +16,7 @@ from router.transport.reply import Reply, TransportError
 
 _IDLE_S = 4.0  # vLLM and SGLang close an idle connection after 5 s
 _MAX_IDLE = 256
+_HEAD = b"%b%bcontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n"
 _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
@@ -24,7 +26,7 @@ class Links:
         self._connect_timeout_s = connect_timeout_s
         self._tls = tls
         self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
-        self._idle: dict[str, deque[Connection]] = {}  # by URL
+        self._idle: defaultdict[str, deque[Connection]] = defaultdict(deque)  # by URL
 
     def without_key(self) -> "Links":
         """The same pools, for a server that isn't meant to see the engines' key."""
@@ -35,13 +37,8 @@ class Links:
     async def send(self, address: Address, method: str, path: str, headers: bytes = b"", body: bytes = b"") -> Reply:
         """Returns once the request is on its way. `headers` are whole lines. Raises TransportError."""
         connection = self._reuse(address) or await self._connect(address)
-        head = b"%b%bcontent-type: application/json\r\ncontent-length: %d\r\n%b\r\n" % (
-            f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.netloc}\r\n".encode(),
-            self._authorization,
-            len(body),
-            headers,
-        )
-        return connection.send(head, body)
+        line = f"{method} {address.base_path}{path} HTTP/1.1\r\nhost: {address.netloc}\r\n".encode()
+        return connection.send(_HEAD % (line, self._authorization, len(body), headers), body)
 
     async def fetch(
         self, address: Address, method: str, path: str, headers: bytes = b"", body: bytes = b"", *, timeout_s: float
@@ -75,9 +72,9 @@ class Links:
             connection.transport.close()
         return None
 
-    def _keep(self, address: Address, connection: Connection) -> None:
+    def _keep(self, url: str, connection: Connection) -> None:
         connection.idle_since = time.monotonic()
-        idle = self._idle.get(address.url) or self._idle.setdefault(address.url, deque())
+        idle = self._idle[url]
         idle.append(connection)
         if len(idle) > _MAX_IDLE:
             idle.popleft().transport.close()
@@ -85,7 +82,7 @@ class Links:
     async def _connect(self, address: Address) -> Connection:
         if address.scheme == "https" and self._tls is None:
             self._tls = await asyncio.to_thread(ssl.create_default_context)
-        connection = Connection(lambda idle: self._keep(address, idle))
+        connection = Connection(partial(self._keep, address.url))
         connecting = asyncio.ensure_future(
             asyncio.get_running_loop().create_connection(
                 lambda: connection, address.host, address.port, ssl=self._tls if address.scheme == "https" else None

@@ -17,12 +17,26 @@ class Progress(Protocol):
 
 
 class Relay:
+    __slots__ = (
+        "_before_last",
+        "_held",
+        "_last",
+        "_progress",
+        "_scanner",
+        "_split",
+        "_write",
+        "edit",
+        "paused",
+        "reply",
+    )
+
     def __init__(self, reply: Reply, progress: Progress) -> None:
         self.reply = reply
         self.paused = False  # the client isn't keeping up
         self.edit: Callable[[bytes], bytes] | None = None  # for events that count cached tokens
         self._progress = progress
         self._scanner = EventScanner()
+        self._split = False  # the scanner holds the start of an event
         self._held = bytearray()
         self._before_last = self._last = b""
         self._write: Callable[[bytes], None] = self._held.extend
@@ -59,8 +73,11 @@ class Relay:
         reply = self.reply
         await client.open_stream(headers, self._on_pressure)
         self._write = client.write
-        held, self._held, self._scanner = bytes(self._held + self._scanner.tail), bytearray(), EventScanner()
-        self._forward(held + reply.take())
+        held = b"".join((self._held, self._scanner.tail, reply.take()))
+        self._held.clear()
+        self._scanner.tail.clear()
+        self._split = False
+        self._forward(held)
         if not reply.ended:
             client.flush()
             reply.on_data = self._forward
@@ -80,11 +97,12 @@ class Relay:
 
     def _forward(self, data: bytes) -> None:
         """Runs for every event of every stream, so the usual case makes no call that it can do without."""
-        if (self._scanner.tail or data[-2:] != b"\n\n") and not (data := self._scan(data)):
+        if (self._split or data[-2:] != b"\n\n") and not (data := self._scan(data)):
             return
         self._progress.generated += data.count(b"\n\n") or 1
         self._before_last, self._last = self._last, data
-        self._write(data if self.edit is None or data.find(b'"cache') < 0 else self.edit(data))
+        write = self._write
+        write(data if self.edit is None or data.find(b'"cache') < 0 else self.edit(data))
 
     def _scan(self, data: bytes) -> bytes:
         try:
@@ -92,6 +110,8 @@ class Relay:
         except EventTooLargeError as error:
             self.reply.abort(TransportError("reset", str(error)))
             return b""
+        finally:
+            self._split = bool(self._scanner.tail)
 
     def _on_pressure(self, high: bool) -> None:
         self.paused = high

@@ -24,7 +24,12 @@ class TransportError(Exception):
 
 
 class Reply:
-    def __init__(self, transport: asyncio.Transport | None) -> None:
+    __slots__ = (
+        "_kept_bytes", "_loop", "_parts", "_transport", "_waiter",
+        "ended", "error", "headers", "is_stream", "on_data", "status",
+    )  # fmt: skip
+
+    def __init__(self, transport: asyncio.Transport | None, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self.status = 0
         self.headers: Headers = []
         self.is_stream = False
@@ -32,6 +37,7 @@ class Reply:
         self.error: Exception | None = None
         self.on_data: Callable[[bytes], None] = self._keep
         self._transport = transport
+        self._loop = loop  # asking for the running one takes a system call
         self._parts: list[bytes] = []
         self._kept_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -57,12 +63,12 @@ class Reply:
         self._parts = [body]
 
     def take(self) -> bytes:
-        body, self._parts, self._kept_bytes = self.body, [], 0
+        body, self._parts, self._kept_bytes = b"".join(self._parts), [], 0
         return body
 
     def changed(self, timeout_s: float | None = None) -> "asyncio.Future[None]":
         """Done at the end, or at more of an event stream that is still being kept."""
-        loop = asyncio.get_running_loop()
+        loop = self._loop or asyncio.get_running_loop()
         waiter = self._waiter = loop.create_future()
         if self.ended:
             _settle(waiter)
@@ -100,7 +106,8 @@ class Reply:
         if not self.ended:
             self.ended, self.error, self._transport = True, error, None
             self.on_data = _ignore  # also ends a reference cycle, so that the body is freed at once
-            self._wake()
+            if self._waiter is not None:
+                self._wake()
 
     def _keep(self, data: bytes) -> None:
         self._parts.append(data)
@@ -111,8 +118,9 @@ class Reply:
             self._wake()
 
     def _wake(self) -> None:
-        if self._waiter is not None:
-            _settle(self._waiter)
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
 
 
 def _settle(waiter: "asyncio.Future[None]") -> None:

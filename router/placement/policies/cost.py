@@ -1,6 +1,7 @@
 """The plan that adds the least waiting, to this request and to others. `cost_model` has the terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from math import inf
 from random import Random
 
 from router.fleet.booking import Leg
@@ -22,32 +23,33 @@ class Cost(Policy):
         self._random = Random(rules.seed).random
 
     def plan(self, offer: Offer) -> Plan:
-        demand = offer.demand
-        prefills = {c: prefill_terms(demand, c) for c in offer.prefill}
-        decodes = {c: decode_terms(demand, c) for c in offer.decode}
-        costs = {}
+        demand, price = offer.demand, self._price
+        costs: dict[tuple[Candidate, Candidate], float] = {}
+        prefills, decodes, sources = {}, {}, {}
         for c in offer.local:
-            prefills[c] = prefills.get(c) or prefill_terms(demand, c)
-            decodes[c] = decodes.get(c) or decode_terms(demand, c)
-            costs[c, c] = self._price(c, "local", prefills[c] | decodes[c])
-        sources = {c: self._price(c, "prefill", prefills[c]) for c in offer.prefill}
-        takers = clear(targets(offer))
-        if takers and takers[0].past_threshold and not all(c.past_threshold for c in offer.local):
-            takers = ()
-        margin = 1 + _MOVE_GAIN_FRAC if offer.local else 1
-        best_local_s = min(costs.values(), default=float("inf"))
+            prefills[c], decodes[c] = prefill_terms(demand, c), decode_terms(demand, c)
+            costs[c, c] = price(c, "local", prefills[c] | decodes[c])
+        for c in offer.prefill:
+            sources[c] = price(c, "prefill", prefills[c] if c in prefills else prefill_terms(demand, c))
+        takers, margin, best_local_s = clear(targets(offer)), 1.0, inf
+        if costs:
+            margin, best_local_s = 1 + _MOVE_GAIN_FRAC, min(costs.values())
+            if takers and takers[0].past_threshold and not all(c.past_threshold for c in offer.local):
+                takers = ()
+        ranked = sorted(sources, key=sources.__getitem__)
         # The best source may be the best target too, and then the second best has a chance.
-        for source in sorted(sources, key=sources.__getitem__)[: 2 if decodes.keys() & sources else 1][::-1]:
-            ready_in_s = source.load.prefill_backlog_s + source.prefill_s
+        for source in ranked[:1] if sources.keys().isdisjoint(offer.decode) else ranked[1::-1]:
+            source_s, ready_in_s = sources[source], source.load.prefill_backlog_s + source.prefill_s
             for c in takers:
-                if c is not source and (sources[source] + decodes[c]["decode"]) * margin < best_local_s:
-                    decode_s = self._price(c, "decode", decodes[c] | handoff_terms(demand, c, ready_in_s))
-                    costs[source, c] = (sources[source] + decode_s) * margin
+                terms = decodes[c] if c in decodes else decode_terms(demand, c)
+                if c is not source and (source_s + terms["decode"]) * margin < best_local_s:
+                    decode_s = price(c, "decode", terms | handoff_terms(demand, c, ready_in_s))
+                    costs[source, c] = (source_s + decode_s) * margin
         prefill, decode = min(costs, key=costs.__getitem__)
         first_token_s = prefill.load.prefill_backlog_s + prefill.prefill_s
         if prefill is not decode and decode.terms:
             first_token_s += decode.terms["decode"]["transfer"] + decode.terms["decode"]["stall"]
-        return Plan(prefill, decode, _reason(prefills, decodes, prefill, decode), first_token_s)
+        return Plan(prefill, decode, _reason(offer, prefill, decode), first_token_s)
 
     def pick(self, demand: Demand, candidates: Sequence[Candidate], leg: Leg) -> Candidate:
         costs = self._leg_costs(demand, candidates, leg)
@@ -71,15 +73,17 @@ class Cost(Policy):
         return sum(terms.values()) * (1 + _TIE_FRAC * self._random())
 
 
-def _reason(sources: Iterable[Candidate], takers: Iterable[Candidate], prefill: Candidate, decode: Candidate) -> str:
+def _reason(offer: Offer, prefill: Candidate, decode: Candidate) -> str:
     """The weightiest way in which the chosen engines differ from those passed over."""
-    stalled = full = loaded = colder = False
-    for c in takers:
-        stalled, full, loaded = stalled or c.stalled, full or c.full, loaded or c.load.streams > 0
-    for c in sources:
-        colder, loaded = colder or c.cached_tokens < prefill.cached_tokens, loaded or c.load.prefill_backlog_s > 0
-    if stalled and not decode.stalled:
-        return "avoided_stall"
+    full = loaded = False
+    for c in (*offer.decode, *offer.local):
+        if c.stalled and not decode.stalled:
+            return "avoided_stall"
+        full, loaded = full or c.full, loaded or c.load.streams > 0
     if full and not decode.full:
         return "avoided_kv_wall"
-    return "cache" if colder else "session" if prefill.home else "load" if loaded else "tie"
+    for c in (*offer.prefill, *offer.local):
+        if c.cached_tokens < prefill.cached_tokens:
+            return "cache"
+        loaded = loaded or c.load.prefill_backlog_s > 0
+    return "session" if prefill.home else "load" if loaded else "tie"
