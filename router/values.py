@@ -14,4 +14,5 @@ class Value(msgspec.Struct, gc=False):
 
 def like_dataclass(kind: type[T]) -> type[T]:
     """Lets `dataclasses.replace`, `fields` and `asdict` take a Value, as users' policies may."""
+    kind.__doc__ = kind.__doc__ or kind.__name__  # or it would evaluate the annotations, to write one
     return dataclass(init=False, repr=False, eq=False, match_args=False)(kind)

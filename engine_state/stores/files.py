@@ -18,6 +18,7 @@ _NO_SURPRISES = os.O_NOFOLLOW | os.O_NONBLOCK  # in case a symlink or a FIFO has
 class FileStore:
     def __init__(self, folder: str) -> None:
         self.description = f"file://{folder}"
+        self.list_every_s = 0.0  # a new file may go unread for this long, unless the folder was empty
         self._folder = folder
         self._paths: dict[str, str] = {}
         self._newest: set[tuple[int, str]] = set()
@@ -84,6 +85,7 @@ class FileStore:
             entries = list(islice(listing, CROWDED_ENTRIES + 1))
         if len(entries) <= CROWDED_ENTRIES:
             files = [entry.name for entry in entries if _is_record(entry)]
+            self._list_at = started + self.list_every_s if files else 0.0
         else:
             before, self._newest = self._newest, set(heapq.nlargest(MAX_RECORDS, self._dated_files()))
             files = [file for _, file in self._newest - before]

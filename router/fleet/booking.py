@@ -1,6 +1,7 @@
 """One leg of one attempt, as the ledger counts it."""
 
 import secrets
+from collections.abc import Iterable
 from typing import Literal
 
 from router.values import Value, like_dataclass
@@ -44,6 +45,9 @@ class BookingIds:
     def new(self, engine_serial: int) -> str:
         self._count = (self._count + 1) & 0xFFFFFFFF
         return self._prefix + (engine_serial << 32 | self._count).to_bytes(6, "big").hex()
+
+    def any_in(self, engine_request_ids: Iterable[str]) -> bool:
+        return self._prefix in " ".join(engine_request_ids)
 
     def engine_serial(self, engine_request_id: str) -> int | None:
         """The engine that this router sent the request to, or None if the request isn't this router's."""

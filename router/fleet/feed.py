@@ -9,10 +9,12 @@ import msgspec
 from engine_state.reader import Reader
 from engine_state.record import EngineState, checked, decode
 from engine_state.stores import open_store
+from engine_state.stores.files import FileStore
 from router.errors import MALFORMED
 from router.fleet.fleet import Fleet
 
 _MAX_BATCHES = 8
+_LIST_EVERY_S = 0.2  # listing a folder costs as much as reading its records
 
 _decode_well_typed = msgspec.json.Decoder(EngineState).decode
 
@@ -29,6 +31,8 @@ class Feed:
     def __init__(self, uri: str, fleet: Fleet) -> None:
         """Raises StoreUriError."""
         self.store = open_store(uri)
+        if isinstance(self.store, FileStore):
+            self.store.list_every_s = _LIST_EVERY_S
         self.reader = Reader(self.store, self._deliver, parse=parse_record)
         self._fleet = fleet
         self._batches: deque[tuple[list[tuple[str, EngineState]], float]] = deque(maxlen=_MAX_BATCHES)

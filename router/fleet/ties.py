@@ -7,6 +7,7 @@ the engine; the record's URL is the engine's.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, TypeVar
 
 from engine_state.record import EngineState
@@ -110,16 +111,23 @@ class Ties:
         for each in names:
             if engine := _of_rank(self._by_name.get(each), rank):
                 return engine, "name"
-        for request_id in (*(state.seen_requests or ()), *[prefill.id for prefill in state.prefills or ()]):
+        listed = (*(state.seen_requests or ()), *[prefill.id for prefill in state.prefills or ()])
+        for request_id in listed if self._ids.any_in(listed) else ():
             serial = self._ids.engine_serial(request_id)
             if serial and serial in self._engines and (engine := _of_rank([self._engines[serial]], rank)):
                 return engine, "request id"
-        try:
-            place = parse_address(state.url or "").place
-        except ValueError:
+        if (place := _place_of(state.url or "")) is None:
             return None, None
         engine = _of_rank(self._by_place.get(place), rank)
         return engine, "url" if engine else None
+
+
+@lru_cache(maxsize=_MAX_RECORDS)
+def _place_of(url: str) -> tuple[str, int, str] | None:
+    try:
+        return parse_address(url).place
+    except ValueError:
+        return None
 
 
 def _of_rank(engines: list[Engine] | None, rank: int) -> Engine | None:

@@ -41,6 +41,7 @@ class Telemetry(Observer):
         self.log = DecisionLog(settings.decision_log) if settings.decision_log else None
         self._fleet = placer.fleet
         self._ended: list[History] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._trouble = TroubleLog()
         self._tracing = _tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self._rules = placer.rules
@@ -64,7 +65,10 @@ class Telemetry(Observer):
     def ended(self, history: History) -> None:
         self._ended.append(history)
         if len(self._ended) >= _BATCH:
-            self.record_ended()
+            if self._loop is None:
+                self.record_ended()
+            elif len(self._ended) == _BATCH:
+                self._loop.call_soon(self.record_ended)  # once this request's last bytes are on their way
 
     def record_ended(self) -> None:
         """Call before reading anything. Ends are recorded in batches, which keeps the code in the CPU's caches."""
@@ -72,7 +76,7 @@ class Telemetry(Observer):
         for history in batch:
             try:
                 self._record(history)
-            except Exception:  # it may be running in another request's task
+            except Exception:  # the rest of the batch must still be recorded
                 logger.exception("request %s couldn't be recorded", history.id)
 
     def unclaimed(self, source: Engine, release: Release) -> None:
@@ -87,9 +91,11 @@ class Telemetry(Observer):
     async def run(self) -> None:
         if self.log is not None:
             self.log.start()
+        self._loop = asyncio.get_running_loop()
         try:
             await self._tick()
         finally:
+            self._loop = None
             self.record_ended()
             if self.log is not None:
                 await asyncio.to_thread(self.log.stop)
