@@ -37,10 +37,17 @@ class Attempt:
         self._headers = headers
         self._unclaimed: Handoff | None = None  # while the prefill engine may be holding blocks for it
         self._lease: Lease | None = None
+        self._answered_at: float | None = None
         self._side_task: asyncio.Task[None] | None = None
 
     async def run(self) -> Leg:
         """Returns the leg whose reply the client should get. Raises LegError."""
+        leg = await self.find_answer()
+        self.note_answer()
+        return leg
+
+    async def find_answer(self) -> Leg:
+        """`run`, for a caller that sends the first token on before it calls `note_answer`."""
         placement = self.placement
         if placement.prefill is None:
             self.decode = self._leg(placement.decode)
@@ -55,6 +62,11 @@ class Attempt:
         if handoff.concurrent:
             return await self._together(handoff, self.prefill)
         return await self._in_turn(handoff, self.prefill)
+
+    def note_answer(self) -> None:
+        if self._answered_at is not None:
+            self._context.placer.first_token(self.placement, self._answered_at)
+            self._context.admission.wake(time.monotonic())
 
     def uses(self, engine: Engine) -> bool:
         return any(
@@ -153,8 +165,7 @@ class Attempt:
         if self._unclaimed is not None:
             leg.engine.has_read_from.add(self._unclaimed.source.serial)
         self._unclaimed = self._lease = None
-        self._context.placer.first_token(self.placement, now)
-        self._context.admission.wake(now)
+        self._answered_at = now
         if leg.relay is not None:
             leg.phase, self.history.first_token_at = "stream", now
         return leg

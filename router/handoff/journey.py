@@ -98,7 +98,7 @@ class Journey:
             history.attempts.append(attempt.history)
             context.observer.placed(history, attempt.history)
             try:
-                leg = await attempt.run()
+                leg = await attempt.find_answer()
             except LegError as error:
                 failure = error
                 if not self._may_retry(attempt, failure, retries):
@@ -117,8 +117,12 @@ class Journey:
         if leg.relay is not None:
             if cached_tokens is not None:
                 leg.relay.edit = partial(with_cached_tokens, cached_tokens)
-            await leg.relay.run(self._client, self._headers(leg.reply))
+            await leg.relay.open(self._client, self._headers(leg.reply))
+            attempt.note_answer()
+            if not leg.reply.ended:
+                await leg.reply.changed()
             return self._stream_ending(leg, leg.relay)
+        attempt.note_answer()
         if leg.reply.status == 200:
             self._history.usage = usage_of(leg.reply.body)
             leg.engine.health.request_succeeded(time.monotonic())

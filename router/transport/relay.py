@@ -70,6 +70,12 @@ class Relay:
 
     async def run(self, client: Client, headers: Headers) -> None:
         """Returns when the engine's reply has ended, well or not. The client's stream is left open."""
+        await self.open(client, headers)
+        if not self.reply.ended:
+            await self.reply.changed()
+
+    async def open(self, client: Client, headers: Headers) -> None:
+        """Sends what has come so far. From then on, events are passed on as they come."""
         reply = self.reply
         await client.open_stream(headers, self._on_pressure)
         self._write = client.write
@@ -78,10 +84,10 @@ class Relay:
         self._scanner.tail.clear()
         self._split = False
         self._forward(held)
+
         if not reply.ended:
             client.flush()
             reply.on_data = self._forward
-            await reply.changed()
 
     def last_events(self) -> bytes:
         """The last three that were forwarded, which hold a stream's ending."""
