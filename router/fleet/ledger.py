@@ -38,21 +38,16 @@ class Ledger:
         self.last_prefill_at = float("-inf")  # when the prefill now at the head of the queue could start
 
     def book(self, booking: Booking) -> None:
-        key, tokens = booking.id, booking.prompt_tokens
+        key = booking.id
         self.open[key] = self.awaiting_token[key] = self.unacknowledged[key] = booking
-        self.prompt_tokens += tokens
-        if booking.leg == "prefill":
-            self.prefill_legs += 1
-            self.prefill_leg_tokens += tokens
-        else:
-            self.unacknowledged_tokens += tokens
-            if booking.leg == "decode":
-                self.handoffs[key] = booking
+        self._count(booking, +1)
+        if booking.leg != "prefill":
+            self.unacknowledged_tokens += booking.prompt_tokens
+        if booking.leg == "decode":
+            self.handoffs[key] = booking
         if booking.uncached_tokens:
             self.prefilling[key] = booking
             self.prefilled_s += booking.prefill_s
-        if not booking.streamed:
-            self._unstreamed += 1
 
     def first_token(self, booking: Booking, now: float) -> None:
         self.last_token_at = now
@@ -70,12 +65,7 @@ class Ledger:
             self._leave_queue(key)
         if key in self.unacknowledged:
             self._leave_unacknowledged(booking)
-        self.prompt_tokens -= booking.prompt_tokens
-        if booking.leg == "prefill":
-            self.prefill_legs -= 1
-            self.prefill_leg_tokens -= booking.prompt_tokens
-        if not booking.streamed:
-            self._unstreamed -= 1
+        self._count(booking, -1)
         if not self.open:
             self.generated_tokens = 0
         if booking.sent_at is not None and not booking.lost:
@@ -171,6 +161,14 @@ class Ledger:
             self.gone_tokens = (
                 self.gone_tokens + sign * booking.held_tokens * (booking.leg != "prefill") if self.gone else 0
             )
+
+    def _count(self, booking: Booking, sign: int) -> None:
+        self.prompt_tokens += sign * booking.prompt_tokens
+        if not booking.streamed:
+            self._unstreamed += sign
+        if booking.leg == "prefill":
+            self.prefill_legs += sign
+            self.prefill_leg_tokens += sign * booking.prompt_tokens
 
 
 def _delay_s(ids: tuple[str, ...] | None) -> float:
