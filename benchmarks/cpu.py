@@ -14,21 +14,23 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import cpu_sections as sections
-from benchmarks.cpu_client import Chats, flat_out
+from benchmarks import cpu_side_by_side as side_by_side
 from benchmarks.cpu_decisions import decisions
 from benchmarks.cpu_feed import feed
-from benchmarks.cpu_rig import OURS, ROUTERS, Rig, run_rig
+from benchmarks.cpu_rig import OURS, ROUTERS, doing_the_whole_job, run_rigs
 from benchmarks.cpu_sections import Section
+from benchmarks.cpu_side_by_side import Rigs, warm_up
 from benchmarks.cpu_table import format_tables
 from router.errors import UsageError
 from router.simulation.replay import allow_many_connections
 from router.simulation.workloads.options import bounded
 
 # In this order on one process: memory comes before the requests that would fill a peer's prefix tree.
-SIDE_BY_SIDE = (sections.memory, sections.events, sections.latency, sections.requests)
+SIDE_BY_SIDE = (side_by_side.memory, side_by_side.events, side_by_side.latency, side_by_side.requests)
 ALONE = (sections.streams, sections.large)
 SECTIONS = [section.__name__ for section in (*SIDE_BY_SIDE, *ALONE, sections.prompts, feed, decisions)]
-WARM_UP_REQUESTS = 200
+
+Figures = Iterator[tuple[str, str, float]]  # a router, a row of the table, and its value
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -37,42 +39,51 @@ def main(argv: list[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that the servers end too
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     status = 0
-    for name, figures in _runs(args):
+    for figures in _runs(args):
         try:
-            for row, value in figures:
+            for name, row, value in figures:
                 print(f"{name}: {value:.2f} {row}", file=sys.stderr)
                 samples[row][name].append(value)
         except (UsageError, OSError, asyncio.TimeoutError) as error:
-            print(f"cpu: {name} FAILED: {str(error) or 'timed out'}", file=sys.stderr)
+            print(f"cpu: FAILED: {str(error) or 'timed out'}", file=sys.stderr)
             status = 1
     print(format_tables(samples))
     return status
 
 
-def _runs(args: argparse.Namespace) -> Iterator[tuple[str, Iterator[tuple[str, float]]]]:
-    """Routers take turns within each round, so that a slow minute falls on all of them."""
-    plan: list[tuple[str, Sequence[Section]]] = [(name, SIDE_BY_SIDE) for name in args.routers] * args.rounds
-    if OURS in args.routers:
-        plan += [*[(OURS, ALONE)] * args.rounds, (OURS, [sections.prompts])]
-    for name, group in plan:
+def _runs(args: argparse.Namespace) -> Iterator[Figures]:
+    if any(section.__name__ in args.sections for section in SIDE_BY_SIDE):
+        yield from (_side_by_side(args) for _ in range(args.rounds))
+    if OURS not in args.routers:
+        return
+    for group in [*[ALONE] * args.rounds, (sections.prompts,)]:
         if chosen := [section for section in group if section.__name__ in args.sections]:
-            yield name, _run(name, chosen, args)
-    if OURS in args.routers and "feed" in args.sections:
-        yield OURS, feed(args.seconds, args.rounds)
-    if OURS in args.routers and "decisions" in args.sections:
-        yield OURS, decisions(args.rounds)
+            yield _alone(chosen, args)
+    if "feed" in args.sections:
+        yield ((OURS, *figure) for figure in feed(args.seconds, args.rounds))
+    if "decisions" in args.sections:
+        yield ((OURS, *figure) for figure in decisions(args.rounds))
 
 
-def _run(name: str, chosen: Sequence[Section], args: argparse.Namespace) -> Iterator[tuple[str, float]]:
-    """Figures count only once the rig has checked the run."""
-    with run_rig(name, args.seconds, args.peers) as rig:
-        figures = uvloop.run(_measure(rig, chosen))
-    yield from figures
+def _side_by_side(args: argparse.Namespace) -> Figures:
+    async def measure(rigs: Rigs) -> list[tuple[str, str, float]]:
+        await warm_up(rigs)
+        return [
+            figure for section in SIDE_BY_SIDE if section.__name__ in args.sections async for figure in section(rigs)
+        ]
+
+    with run_rigs(args.routers, args.seconds, args.peers) as rigs:
+        yield from uvloop.run(measure(rigs))
 
 
-async def _measure(rig: Rig, chosen: Sequence[Section]) -> list[tuple[str, float]]:
-    await flat_out(rig.router.url, Chats(1024), count=WARM_UP_REQUESTS)
-    return [figure for section in chosen async for figure in section(rig)]
+def _alone(chosen: Sequence[Section], args: argparse.Namespace) -> Figures:
+    async def measure(rigs: Rigs) -> list[tuple[str, str, float]]:
+        await warm_up(rigs)
+        with doing_the_whole_job(OURS, rigs[OURS]):
+            return [(OURS, *figure) for section in chosen async for figure in section(rigs[OURS])]
+
+    with run_rigs([OURS], args.seconds, args.peers) as rigs:
+        yield from uvloop.run(measure(rigs))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,12 +1,13 @@
 """A router in front of idle engines, and the checks that it did the whole job."""
 
+import asyncio
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
 import msgspec
 
 from benchmarks.cpu_engines import Legs
@@ -17,6 +18,7 @@ OURS, FLOOR = "pd-router", "nginx"
 DEFAULT_PEERS = ("vllm-router", "smg")
 ROUTERS = (OURS, "vllm-router", "vllm-router:round_robin", "smg", FLOOR)
 ENGINES = 4
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,34 @@ def idle_engines(count: int, publish: bool) -> Iterator[Engines]:
 
 
 @contextmanager
-def run_rig(name: str, seconds: float, peers: Path | None) -> Iterator[Rig]:
-    """The engines publish for every router, so that all share the machine with the same work."""
-    program, _, policy = name.partition(":")
-    with idle_engines(ENGINES, publish=True) as engines:
-        flags = ["--policy", policy] if policy else []
-        with run_nginx(engines.decode) if name == FLOOR else run_router(program, engines, flags, peers) as router:
-            yield Rig(router, engines, seconds)
-            if name == OURS:
-                check_feed(router)
-        legs = msgspec.json.decode(httpx.get(f"{engines.urls[0]}/legs", trust_env=False).content, type=Legs)
-        if name != FLOOR and not legs.prefills == legs.handoffs > 0:
-            raise UsageError(f"{name} did not hand every request over: {legs}")
+def run_rigs(names: Sequence[str], seconds: float, peers: Path | None) -> Iterator[dict[str, Rig]]:
+    """All the routers at once, before the same engines."""
+    with idle_engines(ENGINES, publish=True) as engines, ExitStack() as stack:
+        rigs = {}
+        for name in names:
+            program, _, policy = name.partition(":")
+            flags = ["--policy", policy] if policy else []
+            router = run_nginx(engines.decode) if name == FLOOR else run_router(program, engines, flags, peers)
+            rigs[name] = Rig(stack.enter_context(router), engines, seconds)
+        yield rigs
+
+
+@contextmanager
+def doing_the_whole_job(name: str, rig: Rig) -> Iterator[None]:
+    """Raises UsageError unless every request in the block was handed over, and pd-router has its feed."""
+    before = _legs(rig.engines)
+    try:
+        yield
+    except (UsageError, OSError, asyncio.TimeoutError) as error:
+        raise UsageError(f"{name}: {str(error) or 'timed out'}") from None
+    after = _legs(rig.engines)
+    handed_over = after.prefills - before.prefills == after.handoffs - before.handoffs > 0
+    if name != FLOOR and not (handed_over and after.plain == before.plain):
+        raise UsageError(f"{name} did not hand every request over: from {before} to {after}")
+    if name == OURS:
+        check_feed(rig.router)
+
+
+def _legs(engines: Engines) -> Legs:
+    with _DIRECT.open(f"{engines.urls[0]}/legs", timeout=30) as reply:
+        return msgspec.json.decode(reply.read(), type=Legs)

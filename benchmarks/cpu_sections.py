@@ -1,54 +1,26 @@
-"""The measurements. Each takes a running rig, and yields figures under the names of the table's rows."""
+"""The measurements of pd-router alone. Each yields figures under the names of the table's rows."""
 
 import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
-from statistics import median, quantiles
+from statistics import fmean, median
 
-from benchmarks.cpu_client import TIMEOUT_S, Chats, at_rate, flat_out, open_streams
+from benchmarks.cpu_client import TIMEOUT_S, Chats, flat_out, open_streams
 from benchmarks.cpu_rig import Rig
 from router.errors import UsageError
 
 Figures = AsyncIterator[tuple[str, float]]
 Section = Callable[[Rig], Figures]
 
-RATE = 200
 LONG_PROMPTS = 200_000
 LONG_PROMPT_BYTES = 16 << 10
 LARGE_REQUESTS = 5
 
 
-async def memory(rig: Rig) -> Figures:
-    async with open_streams(rig.router.url, rig.engines.decode[0], 1000):
-        await asyncio.sleep(rig.seconds / 4)
-        yield "MB with 1,000 streams", rig.router.rss_mb()
-
-
-async def events(rig: Rig) -> Figures:
-    yield "µs for a relayed event", await _event_us(rig, 200)
-
-
-async def latency(rig: Rig) -> Figures:
-    direct = quantiles(await at_rate(rig.engines.decode[0], Chats(1024), RATE, rig.seconds / 2), n=100)
-    cpu_s = rig.router.cpu_s()
-    times_s = await at_rate(rig.router.url, Chats(1024), RATE, rig.seconds * 2.5)
-    yield "µs for a 1 KB request, at 200/s", (rig.router.cpu_s() - cpu_s) / len(times_s) * 1e6
-    # Less the direct median both times: the direct p99 is the machine's noise, and would only add its own.
-    routed = quantiles(times_s, n=100)
-    yield "ms added to the first token, p50", (routed[49] - direct[49]) * 1000
-    yield "ms added to the first token, p99", (routed[98] - direct[49]) * 1000
-
-
-async def requests(rig: Rig) -> Figures:
-    for kilobytes in (1, 128):
-        chats, cpu_s = Chats(kilobytes << 10), rig.router.cpu_s()
-        count = await flat_out(rig.router.url, chats, seconds=rig.seconds)
-        yield f"µs for a {kilobytes} KB request", (rig.router.cpu_s() - cpu_s) / count * 1e6
-
-
 async def streams(rig: Rig) -> Figures:
-    few, many = await _event_us(rig, 500), await _event_us(rig, 5000)
+    turns = [(await event_us(rig, 500, rig.seconds / 2), await event_us(rig, 5000, rig.seconds / 2)) for _ in range(4)]
+    few, many = map(fmean, zip(*turns, strict=True))
     yield "µs for an event, 500 streams", few
     yield "µs for an event, 5,000 streams", many
     yield "% more at 5,000 streams", (many / few - 1) * 100
@@ -85,14 +57,14 @@ async def prompts(rig: Rig) -> Figures:
     yield "% more memory over the second half", (sizes_mb[3] / sizes_mb[1] - 1) * 100
 
 
-async def _event_us(rig: Rig, count: int) -> float:
+async def event_us(rig: Rig, count: int, seconds: float) -> float:
     async with open_streams(rig.router.url, rig.engines.decode[0], count) as clients:
-        await asyncio.sleep(rig.seconds / 4)
-        before, cpu_s = sum(client.events for client in clients), rig.router.cpu_s()
-        await asyncio.sleep(rig.seconds)
-        cpu_s = rig.router.cpu_s() - cpu_s
+        await asyncio.sleep(seconds / 2)
+        cpu_s, before = rig.router.cpu_s(), sum(client.events for client in clients)
+        await asyncio.sleep(seconds)
         relayed = sum(client.events for client in clients) - before
-    await asyncio.sleep(rig.seconds / 4)  # the router closes the streams
+        cpu_s = rig.router.cpu_s() - cpu_s
+    await asyncio.sleep(seconds / 2)  # the router closes the streams
     return cpu_s / relayed * 1e6
 
 

@@ -62,13 +62,20 @@ class Running:
     log: Path
 
     def cpu_s(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in self._family())
+        return sum(map(_cpu_s, self._family()))
 
     def rss_mb(self) -> float:
         return float(sum(each.memory_info().rss for each in self._family())) / 1e6
 
     def _family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    """psutil counts in hundredths of a second. Linux has a clock for each process, numbered as here."""
+    if sys.platform == "linux":
+        return time.clock_gettime(~process.pid << 3 | 2)
+    return sum(process.cpu_times()[:2])
 
 
 def free_port() -> int:

@@ -123,12 +123,16 @@ class Exchange(DirectClient):
                 await self.respond(_FAULT.status, _FAULT.headers(), _FAULT.body())
         finally:
             self._connection.tasks.discard(self.task)
-            del self.task
+            del self.task, self._connection  # both refer back to this object
             if not self.response_complete:
                 self._transport.close()
 
     async def respond(self, status: int, headers: Headers, body: bytes) -> None:
-        self._corked += self._head(status, headers, b"content-length: %d\r\n" % len(body)), body
+        self._corked.append(self._head(status, headers, b"content-length: %d\r\n" % len(body)))
+        if len(body) > _MAX_BODY_BYTES:  # too large to copy
+            self.flush()
+        if not self._transport.is_closing():
+            self._put(body)
         self._complete()
 
     async def open_stream(self, headers: Headers, on_pressure: Callable[[bool], None]) -> None:

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import cpu
 from benchmarks.cpu_client import Chats, Client, flat_out
-from benchmarks.cpu_rig import idle_engines
+from benchmarks.cpu_rig import Rig, doing_the_whole_job, idle_engines
 from benchmarks.cpu_table import format_tables
 from router.errors import UsageError
 
@@ -36,3 +36,12 @@ def test_the_ratio_is_to_the_cheaper_peer_at_its_default():
 def test_pd_router_is_measured_with_both_legs_and_a_live_feed(capsys):
     assert cpu.main(["--routers", "pd-router", "--sections", "requests", "--rounds", "1", "--seconds", "0.3"]) == 0
     assert "µs for a 128 KB request" in capsys.readouterr().out
+
+
+async def test_a_router_that_hands_nothing_over_is_not_measured():
+    with (
+        idle_engines(2, publish=False) as engines,
+        pytest.raises(UsageError, match="smg did not hand every request over"),
+        doing_the_whole_job("smg", Rig(None, engines, 1.0)),
+    ):
+        await flat_out(engines.decode[0], Chats(1024), count=3)

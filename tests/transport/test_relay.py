@@ -14,9 +14,11 @@ COMPLETIONS = "/v1/completions"
 STREAM = completion(stream=True)
 
 
-@pytest.fixture(params=["direct", "plain ASGI"], autouse=True)
-def either_way_of_writing(request, monkeypatch):
-    if request.param != "direct":
+@pytest.fixture(params=["shortcut", "direct", "plain ASGI"], autouse=True)
+def each_way_of_writing(request, monkeypatch):
+    if request.param != "shortcut":
+        monkeypatch.setattr("router.transport.shortcut._MAX_BODY_BYTES", 0)
+    if request.param == "plain ASGI":
         monkeypatch.setattr("router.transport.client.CONNECTION", "not offered")
 
 
