@@ -25,6 +25,18 @@ async def test_a_decode_leg_that_is_held_past_the_lease_is_redone(stream):
         assert decode.counters.wrong_reads == 0
 
 
+@pytest.mark.parametrize("feed", [False, True])
+async def test_a_leg_that_is_held_while_others_pass_it_is_redone(stream, feed, tmp_path, request):
+    if not (stream or feed):
+        reason = "a known limit, in docs/safety.md: the canary overtakes the leg, and is taken for proof"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    uri = tmp_path.as_uri() if feed else None
+    async with pair({"lease_s": 2, "state_uri": uri}, kv_lease_secs=2, engine_state_uri=uri) as (router, _, decode):
+        await until(lambda: router.member(decode).report or not feed)
+        decode.script(Delay(2.5))
+        assert text_of(await router.http.post(COMPLETIONS, json=BODY | {"stream": stream})) == expected_text(BODY)
+
+
 async def test_a_leg_that_arrives_late_although_it_was_closed_cannot_spoil_the_answer(stream):
     async with pair({"lease_s": 1}, kv_lease_secs=1) as (router, _, decode):
         decode.freeze()

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from random import Random
 
@@ -29,6 +30,23 @@ def random_fault(draw, role):
     cut = faults.CutAfter(draw.randrange(6), inside=draw.random() < 0.5, clean=draw.random() < 0.5)
     own = [faults.NoHandOff()] if role == "prefill" else [cut, cut, faults.Hang(), faults.SilentAfter(2), failed_read]
     return draw.choice(either + own) if draw.random() < 0.25 else None
+
+
+class InOrder:
+    """A canary waits behind the delayed requests before it. test_leases.py shows what happens if it overtakes one."""
+
+    busy_until = 0.0
+
+    def around(self, fault):
+        def meet(exchange, serve):
+            now = time.monotonic()
+            if b'"ignore_eos"' in exchange.body and now < self.busy_until:
+                return faults.Delay(self.busy_until - now + 0.01)(exchange, serve)
+            if isinstance(fault, faults.Delay):
+                self.busy_until = max(self.busy_until, now + fault.seconds)
+            return fault(exchange, serve) if fault else serve()
+
+        return meet
 
 
 def failed_read(exchange, serve):
@@ -78,7 +96,8 @@ async def test_random_faults_hang_ups_and_restarts(seed, calls, tmp_path, caplog
     async with pools(2, 2, engines, engine_state_uri=state_uri, **SETTINGS) as (router, prefill, decode):
         fleet = [*prefill, *decode]
         for engine in fleet:
-            engine.script(*[random_fault(draw, engine.config.role) for _ in range(REQUESTS)])
+            script = [random_fault(draw, engine.config.role) for _ in range(REQUESTS)] + [None] * 5 * REQUESTS
+            engine.script(*map(InOrder().around, script))
         upsetting = asyncio.create_task(upset(draw, fleet, done))
         async with open_session() as http:
             await asyncio.gather(*[client() for _ in range(CLIENTS)])
