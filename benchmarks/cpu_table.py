@@ -25,6 +25,7 @@ LIMITS = {
     "% more memory over the second half": 5,
     "% of a core for the feed, 256 engines": 15,
     "µs for a decision, p99, 256 engines": 500,
+    "µs for a decision, p99, 256 mixed engines": 500,
 }
 
 

@@ -1,6 +1,7 @@
 """The CPU time of placement, from 4 engines to 1,024: python -m benchmarks.decision_cost
 
-Each engine has a fresh record and about four open requests. A third of the prompts continue an earlier one.
+Each engine has a fresh record and about four open requests. All prompts open with one system prompt, and a third
+continue an earlier one. The garbage collector is set as in the router.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from router.placement.demand import Usage
 from router.placement.offer import Rules
 from router.placement.placer import Placement, Placer
 from router.placement.policies import DEFAULT_POLICY, make_policy
+from router.serve import tune_collector
 from router.simulation.report import Spread, align
 from router.simulation.trial import Split
 from router.simulation.virtual_router import demand_of
@@ -28,9 +30,10 @@ CASES = [
     (Split(128, 128), 4000),
     (Split(mixed=256), 4000),
     (Split(512, 512), 4000),
+    (Split(mixed=1024), 4000),
 ]
 OPEN_PER_ENGINE = 4
-REPORTS_EVERY = 50  # requests
+REPORTS_EVERY = 10  # requests, as at 200 a second
 
 
 def measure(split: Split, prompt_tokens: int, policy: str, requests: int) -> tuple[list[float], list[float]]:
@@ -42,12 +45,14 @@ def measure(split: Split, prompt_tokens: int, policy: str, requests: int) -> tup
     usage, open_requests = Usage(prompt_tokens, None, 100), deque[Placement]()
     warm_up = OPEN_PER_ENGINE * (split.decode + split.mixed)
     decisions, passages = [], []
+    tune_collector()
     for number in range(warm_up + requests):
-        now = number / 1000
+        now = number / 200
         if number % REPORTS_EVERY == 0:
             _report(fleet, now)
         opening = random.randrange(number + 1) if number % 3 == 0 else number
-        demand = demand_of(Turn(chain([(opening, prompt_tokens * 3 // 4), (-number, prompt_tokens)]), 1), None)
+        parts = [(0, prompt_tokens // 6), (opening, prompt_tokens * 3 // 4), (-number, prompt_tokens)]
+        demand = demand_of(Turn(chain(parts), 1), None)
         began = time.thread_time()
         placement = placer.place(demand, now, may_hold=True)
         decided = time.thread_time()

@@ -33,12 +33,15 @@ logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
 _ACCEPTS_A_TURN = 4  # uvloop takes one from each listener, which starves new clients when turns are long
+_SWEEP_S, _SWEPT_PER_S = 0.5, 2500
 _SPARE_FILES = 48
 _SIDE_CONNECTIONS, _SIDE_UPLOAD_S = 32, 10.0
 _SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
 
 
 class _Server(uvicorn.Server):
+    _sweep_at = 0.0
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -48,8 +51,9 @@ class _Server(uvicorn.Server):
         return cast(list[ClientConnection], list(self.server_state.connections))
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:
-            now = time.monotonic()
+        now = time.monotonic()
+        if now >= self._sweep_at:
+            self._sweep_at = now + max(_SWEEP_S, len(self.server_state.connections) / _SWEPT_PER_S)
             for connection in self.connections:
                 connection.check(now)
         return await super().on_tick(counter)
@@ -128,14 +132,18 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
+def tune_collector() -> None:
+    gc.set_threshold(10_000, 5, 10)  # a request makes hundreds of short-lived objects
+    gc.freeze()  # so that a full collection doesn't walk every imported module while streams wait
+
+
 async def _serve(settings: Settings, loader: Loader) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with listening(settings, loader) as router:
         logger.info("listening on %s, with %d engines", router.url, len(router.service.fleet))
-        gc.set_threshold(10_000, 5, 10)  # a request makes hundreds of short-lived objects
-        gc.freeze()  # so that a full collection doesn't walk every imported module while streams wait
+        tune_collector()
         await signalled.wait()
         signalled.clear()
         draining = asyncio.create_task(router.drain())

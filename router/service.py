@@ -126,7 +126,8 @@ class Service:
             self.dialects.detect()
             self.context.admission.tick(now)
             for journey in self.journeys:
-                journey.check(now)
+                if now >= journey.check_at:
+                    journey.check(now)
             self.links.close_idle()
 
 

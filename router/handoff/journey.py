@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from functools import partial
+from math import inf
 
 from router.errors import RequestError
 from router.handoff.admission import Ticket
@@ -24,6 +25,7 @@ from router.transport.reply import Headers, Reply
 
 logger = logging.getLogger(__name__)
 
+_STREAM_CHECK_S = 2.0
 _HUNG_UP = RequestError(499, "hung_up", "the client hung up")
 _NOT_RELAYED = frozenset(
     b"connection content-length date keep-alive server trailer transfer-encoding upgrade x-request-id".split()
@@ -39,6 +41,7 @@ class Journey:
         self._attempt: Attempt | None = None
         self._task: asyncio.Task[object] | None = asyncio.current_task()
         self._stopped: RequestError | None = None
+        self.check_at = 0.0  # before then, `check` has nothing to do
 
     async def run(self) -> None:
         client, history = self._client, self._history
@@ -69,6 +72,8 @@ class Journey:
         if self._attempt is not None:
             self._attempt.check(now)
         total_s = self._context.limits.total_s
+        if self._client.answered:  # only time-outs are left, and thousands of streams make the sweep dear
+            self.check_at = now + min(self._context.limits.idle_s / 20, (total_s or inf) / 20, _STREAM_CHECK_S)
         if total_s is not None and now - self._history.arrived_at > total_s:
             self.stop(RequestError(504, "request_timeout", f"request time-out: not finished in {total_s:g} s"))
 
