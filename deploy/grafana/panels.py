@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.models import common as options
 from grafana_foundation_sdk.models import dashboard as models
 
-Panel = timeseries.Panel | stat.Panel
+Panel: TypeAlias = timeseries.Panel | stat.Panel
 P = TypeVar("P", timeseries.Panel, stat.Panel)
 
 _SOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")

@@ -14,22 +14,25 @@ import httpx
 import pytest
 import yaml
 
-from deploy.grafana import generate
 from router.api.monitoring.scrape import scrape
 from router.service import Service
 from router.settings import Settings
 from tests.support.programs import require
 
 RULES = Path(__file__).parents[2] / "deploy/prometheus"
+DASHBOARDS = Path(__file__).parents[2] / "deploy/grafana/dashboards"
 VARIABLES = {"$job": ".*", "$engine": ".*", "$__rate_interval": "1m"}
 
 
 def boards():
-    return [json.loads(path.read_text()) for path in sorted(generate.FOLDER.glob("*.json"))]
+    return [json.loads(path.read_text()) for path in sorted(DASHBOARDS.glob("*.json"))]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Grafana's SDK needs Python 3.11")
 def test_the_files_are_what_the_generator_writes():
-    assert {path.name: path.read_text() for path in generate.FOLDER.iterdir()} == generate.files()
+    from deploy.grafana import generate
+
+    assert {path.name: path.read_text() for path in DASHBOARDS.iterdir()} == generate.files()
 
 
 def test_every_panel_fits_the_grid_and_uses_the_data_source_variable():

@@ -72,8 +72,8 @@ async def test_a_shutdown_waits_for_a_body_that_has_begun():
         (connection,) = await until(lambda: [c for c in router.listener._server.connections if c.headers])
         connection.shutdown()
         writer.write(BODY[10:])
-        reply = await asyncio.wait_for(reader.read(), 30)
-        assert reply.startswith(b"HTTP/1.1 200") and b"connection: close" in reply
+        reply = await asyncio.wait_for(reader.read(), 30)  # to the close
+        assert reply.startswith(b"HTTP/1.1 200") and b'"usage"' in reply
 
 
 async def test_a_shutdown_closes_the_connection_after_the_reply_in_progress(shortcuts):
