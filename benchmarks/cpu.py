@@ -15,11 +15,12 @@ import uvloop
 
 from benchmarks import cpu_sections as sections
 from benchmarks import cpu_side_by_side as side_by_side
+from benchmarks.cpu_client import Chats, flat_out
 from benchmarks.cpu_decisions import decisions
 from benchmarks.cpu_feed import feed
-from benchmarks.cpu_rig import OURS, ROUTERS, doing_the_whole_job, run_rigs
+from benchmarks.cpu_rig import OURS, ROUTERS, Rig, Rigs, run_rig, run_rigs
 from benchmarks.cpu_sections import Section
-from benchmarks.cpu_side_by_side import Rigs, warm_up
+from benchmarks.cpu_side_by_side import WARM_UP_REQUESTS, warm_up
 from benchmarks.cpu_table import format_tables
 from router.errors import UsageError
 from router.simulation.replay import allow_many_connections
@@ -74,16 +75,19 @@ def _side_by_side(args: argparse.Namespace) -> Figures:
 
     with run_rigs(args.routers, args.seconds, args.peers) as rigs:
         yield from uvloop.run(measure(rigs))
+        rigs.raise_failures()
 
 
 def _alone(chosen: Sequence[Section], args: argparse.Namespace) -> Figures:
-    async def measure(rigs: Rigs) -> list[tuple[str, str, float]]:
-        await warm_up(rigs)
-        with doing_the_whole_job(OURS, rigs[OURS]):
-            return [(OURS, *figure) for section in chosen async for figure in section(rigs[OURS])]
+    """Figures count only once the rig has checked the run."""
 
-    with run_rigs([OURS], args.seconds, args.peers) as rigs:
-        yield from uvloop.run(measure(rigs))
+    async def measure(rig: Rig) -> list[tuple[str, str, float]]:
+        await flat_out(rig.router.url, Chats(1024), count=WARM_UP_REQUESTS)
+        return [(OURS, *figure) for section in chosen async for figure in section(rig)]
+
+    with run_rig(OURS, args.seconds, args.peers) as rig:
+        figures = uvloop.run(measure(rig))
+    yield from figures
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -28,6 +28,26 @@ class Rig:
     seconds: float  # the length of one measurement
 
 
+class Rigs(dict[str, Rig]):
+    """By name. A router that fails drops out, and the others go on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._failures: list[str] = []
+
+    @contextmanager
+    def dropping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (UsageError, OSError, asyncio.TimeoutError) as error:
+            self.pop(name, None)
+            self._failures.append(f"{name}: {str(error) or 'timed out'}")
+
+    def raise_failures(self) -> None:
+        if self._failures:
+            raise UsageError("; ".join(self._failures))
+
+
 @contextmanager
 def idle_engines(count: int, publish: bool) -> Iterator[Engines]:
     """Half prefill, half decode."""
@@ -40,26 +60,32 @@ def idle_engines(count: int, publish: bool) -> Iterator[Engines]:
 
 
 @contextmanager
-def run_rigs(names: Sequence[str], seconds: float, peers: Path | None) -> Iterator[dict[str, Rig]]:
+def run_rigs(names: Sequence[str], seconds: float, peers: Path | None) -> Iterator[Rigs]:
     """All the routers at once, before the same engines."""
     with idle_engines(ENGINES, publish=True) as engines, ExitStack() as stack:
-        rigs = {}
+        rigs = Rigs()
         for name in names:
             program, _, policy = name.partition(":")
             flags = ["--policy", policy] if policy else []
             router = run_nginx(engines.decode) if name == FLOOR else run_router(program, engines, flags, peers)
-            rigs[name] = Rig(stack.enter_context(router), engines, seconds)
+            with rigs.dropping(name):
+                rigs[name] = Rig(stack.enter_context(router), engines, seconds)
         yield rigs
+
+
+@contextmanager
+def run_rig(name: str, seconds: float, peers: Path | None) -> Iterator[Rig]:
+    with run_rigs([name], seconds, peers) as rigs:
+        rigs.raise_failures()
+        with doing_the_whole_job(name, rigs[name]):
+            yield rigs[name]
 
 
 @contextmanager
 def doing_the_whole_job(name: str, rig: Rig) -> Iterator[None]:
     """Raises UsageError unless every request in the block was handed over, and pd-router has its feed."""
     before = _legs(rig.engines)
-    try:
-        yield
-    except (UsageError, OSError, asyncio.TimeoutError) as error:
-        raise UsageError(f"{name}: {str(error) or 'timed out'}") from None
+    yield
     after = _legs(rig.engines)
     handed_over = after.prefills - before.prefills == after.handoffs - before.handoffs > 0
     if name != FLOOR and not (handed_over and after.plain == before.plain):

@@ -1,17 +1,17 @@
 """The measurements of all the routers. They take short turns, since a shared machine's speed drifts in seconds."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from statistics import fmean, median, quantiles
 from typing import TypeVar
 
 from benchmarks.cpu_client import Chats, at_rate, flat_out, open_streams
-from benchmarks.cpu_rig import Rig, doing_the_whole_job
+from benchmarks.cpu_rig import Rig, Rigs, doing_the_whole_job
 from benchmarks.cpu_sections import event_us
 
 T = TypeVar("T")
-Rigs = Mapping[str, Rig]
 Figures = AsyncIterator[tuple[str, str, float]]  # a router, a row of the table, and its value
 
 RATE = 200
@@ -43,9 +43,12 @@ async def latency(rigs: Rigs) -> Figures:
         times_s = await at_rate(rig.router.url, Chats(1024), RATE, rig.seconds / 3)
         return (rig.router.cpu_s() - cpu_s) / len(times_s) * 1e6, times_s[CONNECTING_REQUESTS:]
 
-    rig = next(iter(rigs.values()))
-    direct_s = median(await at_rate(rig.engines.decode[0], Chats(1024), RATE, rig.seconds))
-    for name, turns in (await in_turns(rigs, measure, TURNS)).items():
+    async def ask_directly(rig: Rig) -> None:
+        direct.extend(await at_rate(rig.engines.decode[0], Chats(1024), RATE, rig.seconds / 10))
+
+    direct: list[float] = []
+    for name, turns in (await in_turns(rigs, measure, 2 * TURNS, ask_directly)).items():
+        direct_s = median(direct)
         routed_s = quantiles([each for _, times_s in turns for each in times_s], n=100)
         yield name, "µs for a 1 KB request, at 200/s", fmean(cost_us for cost_us, _ in turns)
         yield name, "ms added to the first token, p50", (routed_s[49] - direct_s) * 1000
@@ -67,9 +70,20 @@ async def warm_up(rigs: Rigs) -> None:
     await in_turns(rigs, lambda rig: flat_out(rig.router.url, Chats(1024), count=WARM_UP_REQUESTS), 1)
 
 
-async def in_turns(rigs: Rigs, measure: Callable[[Rig], Awaitable[T]], turns: int) -> dict[str, list[T]]:
-    results: dict[str, list[T]] = {name: [] for name in rigs}
-    for name in [*rigs] * turns:
-        with doing_the_whole_job(name, rigs[name]):
-            results[name].append(await measure(rigs[name]))
-    return results
+async def in_turns(
+    rigs: Rigs,
+    measure: Callable[[Rig], Awaitable[T]],
+    turns: int,
+    between: Callable[[Rig], Awaitable[None]] | None = None,
+) -> dict[str, list[T]]:
+    """The order changes with each turn, so that none always follows the same one."""
+    results: dict[str, list[T]] = defaultdict(list)
+    for turn in range(turns):
+        order = deque(rigs)
+        order.rotate(turn)
+        for name in order if turn % 2 else reversed(order):
+            with rigs.dropping(name), doing_the_whole_job(name, rigs[name]):
+                results[name].append(await measure(rigs[name]))
+        if between is not None and rigs:
+            await between(next(iter(rigs.values())))
+    return {name: results[name] for name in rigs}

@@ -26,22 +26,19 @@ from router.service import Service
 from router.settings import Loader, Settings
 from router.settings.reload import Reloader
 from router.telemetry.logs import configure_logging
-from router.transport.server import ClientConnection, ConnectionLimits
+from router.transport.server import ClientConnection, ConnectionLimits, sweep
 from router.transport.shortcut import Handler, ShortcutConnection
 
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_S = 650  # outlasts the idle limits of common load balancers, which are at most 600 s
 _ACCEPTS_A_TURN = 4  # uvloop takes one from each listener, which starves new clients when turns are long
-_SWEEP_S, _SWEPT_PER_S = 0.5, 2500
 _SPARE_FILES = 48
 _SIDE_CONNECTIONS, _SIDE_UPLOAD_S = 32, 10.0
 _SHUTTING_DOWN = RequestError(503, "shutting_down", "the router shut down before the answer was complete")
 
 
 class _Server(uvicorn.Server):
-    _sweep_at = 0.0
-
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -51,11 +48,8 @@ class _Server(uvicorn.Server):
         return cast(list[ClientConnection], list(self.server_state.connections))
 
     async def on_tick(self, counter: int) -> bool:
-        now = time.monotonic()
-        if now >= self._sweep_at:
-            self._sweep_at = now + max(_SWEEP_S, len(self.server_state.connections) / _SWEPT_PER_S)
-            for connection in self.connections:
-                connection.check(now)
+        if counter % 5 == 0:
+            sweep(self.connections, time.monotonic())
         return await super().on_tick(counter)
 
 
@@ -92,7 +86,8 @@ async def listening(settings: Settings, loader: Loader | None = None) -> AsyncIt
     if loader is not None:
         service.chores.append(Reloader(loader, settings, service.reconfigure).run)
     app = App(service)
-    server = _Server(_config(service, with_cors(app, settings.cors_allowed_origins), app.shortcuts))
+    origins = settings.cors_allowed_origins
+    server = _Server(_config(service, with_cors(app, origins), {} if origins else app.shortcuts))
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_bind(settings.host, settings.port))
         for address, paths in side_ports(settings).items():

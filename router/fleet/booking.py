@@ -2,9 +2,8 @@
 
 import secrets
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal
-
-from router.values import Value, like_dataclass
 
 Leg = Literal["prefill", "decode", "local"]
 
@@ -12,8 +11,8 @@ _MARK = "pdr"
 _ID_LENGTH = 21
 
 
-@like_dataclass
-class Booking(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class Booking:
     id: str
     leg: Leg
     prompt_tokens: int

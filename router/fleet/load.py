@@ -1,14 +1,13 @@
 """An engine's load at one moment: the same quantities whatever their source."""
 
+from dataclasses import dataclass
 from typing import Literal
-
-from router.values import Value, like_dataclass
 
 Source = Literal["feed", "scrape", "ledger"]
 
 
-@like_dataclass
-class Load(Value):
+@dataclass(slots=True)
+class Load:
     source: Source
     running: int = 0
     waiting: int = 0

@@ -1,18 +1,17 @@
 """An engine's latest record, with its ranks merged."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from engine_state.record import EngineState
 from router.fleet.load import Source
-from router.values import Value, like_dataclass
 
 T = TypeVar("T")
 
 
-@like_dataclass
-class Report(Value):
+@dataclass(slots=True)
+class Report:
     state: EngineState
     source: Source
     received_at: float

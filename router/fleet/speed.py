@@ -13,7 +13,7 @@ _OWN_MEMORY_SAMPLES = 40
 _PULL_SAMPLES = 10  # an engine needs this many of its own to be half believed
 _FADE_SAMPLES = 3000  # of the others', after which an engine that gets no traffic is given another chance
 _WORST_RATIO = 4.0
-_SAMPLE_EVERY_S = 0.1
+_SAMPLE_EVERY_S = 0.02
 
 # The starting guesses.
 _PREFILL_S, _PREFILL_TOKEN_S, _ATTENTION_TOKENS = 0.03, 1 / 15_000, 16_000.0

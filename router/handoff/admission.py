@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from router.fleet.engine import Engine
 from router.handoff.request import Request
@@ -10,11 +11,10 @@ from router.placement.demand import Usage
 from router.placement.placer import Placement, Placer
 from router.placement.queue import Queue, Waiter
 from router.placement.queue import QueueLimits as QueueLimits
-from router.values import Value, like_dataclass
 
 
-@like_dataclass
-class Ticket(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class Ticket:
     request: Request
     arrived_at: float
     avoid: Collection[Engine] = ()

@@ -1,12 +1,11 @@
 """A failed leg: what it says of its engine, and whether the request gets another attempt."""
 
-import msgspec
+from dataclasses import dataclass, field
 
 from router.errors import RequestError
 from router.fleet.engine import Engine
 from router.handoff.history import Cause, Phase
 from router.transport.reply import Reply
-from router.values import Value, like_dataclass
 
 _COSTLY: frozenset[Cause] = frozenset({"busy", "error", "timeout"})  # retrying these adds load to a fleet in trouble
 _FREE: frozenset[Cause] = frozenset({"refused", "stale", "no_handoff"})
@@ -56,12 +55,12 @@ class RetryBudget:
         return True
 
 
-@like_dataclass
-class Retries(Value):
+@dataclass(slots=True)
+class Retries:
     """One request's failures so far, and what its next attempt should do differently."""
 
     left: int
-    avoid: set[Engine] = msgspec.field(default_factory=set)
+    avoid: set[Engine] = field(default_factory=set)
     fallback: bool = False
     _free: int = 0
     _failed_handoffs: int = 0

@@ -1,13 +1,11 @@
 """What happened to one request, for whoever keeps count. It holds no prompt text."""
 
+from dataclasses import dataclass, field
 from typing import Literal
-
-import msgspec
 
 from router.fleet.engine import Engine
 from router.placement.demand import Demand, Usage
 from router.placement.placer import Placement
-from router.values import Value, like_dataclass
 
 Phase = Literal["connect", "prefill", "first_token", "stream"]
 Cause = Literal[
@@ -34,8 +32,8 @@ Outcome = Literal[
 Release = Literal["released", "left_to_engine", "left_to_lease"]
 
 
-@like_dataclass
-class AttemptHistory(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class AttemptHistory:
     """Times are on the monotonic clock. The legs' own are in the placement's bookings."""
 
     placement: Placement
@@ -45,14 +43,14 @@ class AttemptHistory(Value, eq=False):
     failure: tuple[Engine, Phase, Cause] | None = None
 
 
-@like_dataclass
-class History(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class History:
     id: str  # the caller's X-Request-Id, if it sent a usable one
     route: str
     arrived_at: float
     traceparent: bytes | None = None  # the client's, unless an observer replaces it; sent on both legs
     demand: Demand | None = None  # None if the request was refused before it was understood
-    attempts: list[AttemptHistory] = msgspec.field(default_factory=list)
+    attempts: list[AttemptHistory] = field(default_factory=list)
     ended_at: float | None = None
     outcome: Outcome | None = None
     status: int | None = None

@@ -2,19 +2,19 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import msgspec
 
 from router.fleet.engine import Engine
 from router.handoff.routes import Route
 from router.placement.demand import Demand
-from router.values import Value, like_dataclass
 
 _encode = msgspec.json.Encoder().encode
 
 
-@like_dataclass
-class Request(Value):
+@dataclass(slots=True)
+class Request:
     route: Route
     fields: dict[str, msgspec.Raw]  # the body's top level; values stay the client's bytes
     body: bytes  # the same, whole

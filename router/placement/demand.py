@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-import msgspec
 from xxhash import xxh3_64_intdigest
-
-from router.values import Value, like_dataclass
 
 MAX_BLOCKS = 256
 BYTES_PER_TOKEN = 4  # until an engine has said otherwise
@@ -22,8 +19,8 @@ def block_ends(prompt_bytes: int) -> list[int]:
     return _BLOCK_ENDS[: bisect_right(_BLOCK_ENDS, prompt_bytes)]
 
 
-@like_dataclass
-class Prefix(msgspec.Struct, frozen=True, gc=False):
+@dataclass(frozen=True, slots=True)
+class Prefix:
     """A prompt as a chain of blocks. Two prompts share a key exactly when they agree up to that block's end."""
 
     keys: Sequence[int] = ()
@@ -42,8 +39,8 @@ class Wait:
     legs_ended: int = 0  # the router's count of them when it was last put off
 
 
-@like_dataclass
-class Demand(Value):
+@dataclass(slots=True)
+class Demand:
     prompt_tokens: int  # estimated, unless the prompt is token ids
     prefix: Prefix
     max_output_tokens: int | None = None
@@ -73,8 +70,8 @@ class Demand(Value):
         return xxh3_64_intdigest(self.session.encode(errors="replace")) if self.session else self.peer_session_key
 
 
-@like_dataclass
-class Usage(msgspec.Struct, frozen=True, gc=False):
+@dataclass(frozen=True, slots=True)
+class Usage:
     """What an engine's reply said of a request."""
 
     prompt_tokens: int | None = None

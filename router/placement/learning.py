@@ -1,12 +1,13 @@
 """Turns what happened to requests into samples for the engines' speeds, the index and the expected output."""
 
+from dataclasses import dataclass
+
 from router.fleet.booking import Booking
 from router.fleet.engine import Engine
 from router.fleet.speed import Fits, Speed, handoff_terms, prefill_terms, step_terms
 from router.placement.demand import Demand, Usage
 from router.placement.offer import Candidate
 from router.placement.prefix_index import PrefixIndex
-from router.values import Value, like_dataclass
 
 _FIRST_OUTPUT_TOKENS = 256
 _OUTPUT_MEMORY_SAMPLES = 100
@@ -14,8 +15,8 @@ _FEWEST_STEPS = 8
 _MAX_MODELS = 256
 
 
-@like_dataclass
-class Assignment(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class Assignment:
     engine: Engine
     booking: Booking
     seen: Candidate | None = None  # the engine as it looked when it was chosen
@@ -77,7 +78,7 @@ class Learner:
         limit = demand.max_output_tokens or 0
         if (octave := limit.bit_length() if limit > 0 else 0) <= 32:
             samples, mean = self._outputs.get(octave, (0, 0.0))
-            samples += samples < _OUTPUT_MEMORY_SAMPLES
+            samples = min(samples + 1, _OUTPUT_MEMORY_SAMPLES)
             self._outputs[octave] = samples, mean + (output_tokens - mean) / samples
         if not speed.fits.step.wants_sample(now):
             return

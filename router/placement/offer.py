@@ -9,7 +9,6 @@ from router.fleet.booking import Leg
 from router.fleet.engine import Engine
 from router.fleet.load import Load
 from router.placement.demand import Demand
-from router.values import Value, like_dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +21,8 @@ class Rules:
     seed: int | None = None  # for repeatable runs
 
 
-@like_dataclass
-class Candidate(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class Candidate:
     engine: Engine
     load: Load
     cached_tokens: int
@@ -51,8 +50,8 @@ class Candidate(Value, eq=False):
             self.terms[leg] = terms
 
 
-@like_dataclass
-class Offer(Value):
+@dataclass(slots=True)
+class Offer:
     """Every plan that these lists allow is a valid one, and there is at least one."""
 
     demand: Demand
@@ -63,8 +62,8 @@ class Offer(Value):
     without_room: Sequence[Candidate] = ()  # left out of `decode` and `local`
 
 
-@like_dataclass
-class Plan(Value):
+@dataclass(slots=True)
+class Plan:
     prefill: Candidate
     decode: Candidate  # the same candidate, for a local plan
     reason: str  # one of a few fixed words: it becomes a metric label

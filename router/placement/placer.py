@@ -4,7 +4,7 @@ place -> sent -> [prefilled -> sent] -> first_token -> finish
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from router.fleet.booking import Booking, Leg
 from router.fleet.engine import Engine
@@ -21,13 +21,12 @@ from router.placement.pools import Pools
 from router.placement.prefix_index import ExactIndex, PrefixIndex
 from router.placement.survey import Survey
 from router.placement.tiers import Hit
-from router.values import Value, like_dataclass
 
 _MAX_MODELS = 1024
 
 
-@like_dataclass
-class Placement(Value, eq=False):
+@dataclass(slots=True, eq=False)
+class Placement:
     offer: Offer
     plan: Plan
     prefill: Assignment | None  # None for a local plan

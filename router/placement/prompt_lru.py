@@ -8,11 +8,11 @@ from array import array
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import eq, indexOf
 from typing import Generic, TypeVar
 
 from router.placement.demand import Prefix
-from router.values import Value, like_dataclass
 
 T = TypeVar("T")
 
@@ -20,8 +20,8 @@ _RUN_BYTES = 520
 _BLOCK_BYTES = 17
 
 
-@like_dataclass
-class Run(Value, Generic[T], eq=False):
+@dataclass(slots=True, eq=False)
+class Run(Generic[T]):
     keys: "array[int]"
     ends: "array[int]"
     start: int  # token positions

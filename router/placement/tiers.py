@@ -1,9 +1,9 @@
 """Caches below GPU memory: how much they hold, and what a hit in one is worth."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from router.fleet.engine import Engine
-from router.values import Value, like_dataclass
 
 GPU, SHARED = "gpu", "shared"
 
@@ -15,8 +15,8 @@ _UNKNOWN_BYTES_PER_TOKEN = 131_072
 _UNKNOWN_TIER_TOKENS = 2_000_000
 
 
-@like_dataclass
-class Hit(Value):
+@dataclass(slots=True)
+class Hit:
     tokens: int = 0
     cold_tokens: int = 0  # those of them that have to be reloaded first
     reload_s: float = 0.0

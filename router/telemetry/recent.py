@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from heapq import merge, nsmallest
-
-import msgspec
 
 from router.fleet.booking import Leg
 from router.fleet.engine import Engine
@@ -12,7 +11,6 @@ from router.handoff.history import AttemptHistory, History
 from router.placement.demand import Demand, Prefix
 from router.placement.offer import Candidate, Offer
 from router.telemetry.compare import Comparison
-from router.values import Value, like_dataclass
 
 MAX_RECENT = 1000
 MAX_TROUBLED = 200
@@ -24,8 +22,8 @@ _CANDIDATES_FOR_EACH = 8  # on average: wider offers leave room for fewer decisi
 _NO_DEMAND = Demand(0, Prefix())
 
 
-@like_dataclass
-class Context(Value):
+@dataclass(slots=True)
+class Context:
     """What an attempt's history doesn't say of the moment of choice."""
 
     attempt: AttemptHistory
@@ -34,10 +32,10 @@ class Context(Value):
     unlisted: int = 0
 
 
-@like_dataclass
-class Decision(Value):
+@dataclass(slots=True)
+class Decision:
     history: History
-    attempts: list[Context] = msgspec.field(default_factory=list)
+    attempts: list[Context] = field(default_factory=list)
     weight: int = 0
     queued_for: str | None = None
 

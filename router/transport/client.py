@@ -76,8 +76,6 @@ class Client:
 class DirectClient(Client):
     """Writes events to the socket from the engine connection's own callback."""
 
-    __slots__ = ("_connection", "_put", "_transport")
-
     def __init__(self, receive: Receive, send: Send, connection: ClientConnection) -> None:
         super().__init__(receive, send)
         self._connection = connection
@@ -99,7 +97,7 @@ class DirectClient(Client):
 
     def write(self, data: bytes) -> None:
         if not self._transport.is_closing():
-            put = self._put
+            put = self._put  # calling it as a method takes a slower look-up
             put(b"%x\r\n%b\r\n" % (len(data), data))
 
 

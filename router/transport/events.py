@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Iterator
-
-from router.values import Value, like_dataclass
+from dataclasses import dataclass
 
 MAX_EVENT_BYTES = 64 << 20
 
@@ -15,8 +14,8 @@ class EventTooLargeError(Exception):
     pass
 
 
-@like_dataclass
-class Event(Value):
+@dataclass(slots=True)
+class Event:
     name: bytes
     data: bytes
 

@@ -107,7 +107,7 @@ class Relay:
             return
         self._progress.generated += data.count(b"\n\n") or 1
         self._before_last, self._last = self._last, data
-        write = self._write
+        write = self._write  # calling it as a method takes a slower look-up
         write(data if self.edit is None or data.find(b'"cache') < 0 else self.edit(data))
 
     def _scan(self, data: bytes) -> bytes:

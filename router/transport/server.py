@@ -4,7 +4,7 @@ This leans on uvicorn's internals, which tests/transport/test_server.py pins.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -33,6 +33,7 @@ class ClientConnection(HttpToolsProtocol):
         super().__init__(*args, **kwargs)
         self.on_hang_up: Callable[[], None] | None = None
         self.on_pressure: Callable[[bool], None] | None = None
+        self.body_parts: list[bytes] | None = None  # of a request that uvicorn hasn't been told of
         self._limits = limits
         self._idle_since = time.monotonic()
         self._idle_after: object = None  # the request whose end it has been idle since
@@ -53,7 +54,7 @@ class ClientConnection(HttpToolsProtocol):
         if self.surplus and self.cycle is None and not data.startswith((b"GET ", b"HEAD ")):  # probes still pass
             self._refuse(self._too_many())
             return
-        if self.cycle is None or self.cycle.response_complete:
+        if self.body_parts is None and (self.cycle is None or self.cycle.response_complete):
             data = data.replace(_OFFER_OF_HTTP2, b"\r\n", 1)
         super().data_received(data)
         if self.head_since is not None:
@@ -97,7 +98,9 @@ class ClientConnection(HttpToolsProtocol):
                 self._refuse(RequestError(408, "upload_timeout", message))
         elif self._unread_since is not None and now - self._unread_since > _LONGEST_UNREAD_S:
             self.transport.abort()
-        elif self.cycle is None or not self.cycle.response_complete or self.cycle is not self._idle_after:
+        elif self.cycle is None or not self.cycle.response_complete:
+            self._idle_after = None
+        elif self.cycle is not self._idle_after:
             self._idle_since, self._idle_after = now, self.cycle
         else:
             crowded = len(self.connections) > 0.9 * self._limits.max_connections
@@ -118,6 +121,13 @@ class ClientConnection(HttpToolsProtocol):
         head = b"content-type: application/json\r\ncontent-length: %d\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[error.status] + head % len(body) + body)
         self.loop.call_later(_LINGER_S, self.transport.close)
+
+
+def sweep(connections: Iterable[ClientConnection], now: float) -> None:
+    """Passes over those that are being answered and keep up, of which there may be many thousands."""
+    for connection in connections:
+        if connection.on_hang_up is None or connection.flow.write_paused:
+            connection.check(now)
 
 
 def check_head(headers: list[tuple[bytes, bytes]]) -> None:

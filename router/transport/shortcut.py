@@ -21,7 +21,7 @@ Handler = Callable[[dict[bytes, bytes], bytes, Client], Awaitable[None]]
 """Takes a POST's headers, its body and its client."""
 
 _MAX_BODY_BYTES = 64 << 10  # what uvicorn, too, reads before anything has looked at a request
-_NEED_ASGI = frozenset({b"content-encoding", b"expect", b"origin", b"transfer-encoding", b"upgrade"})
+_NEED_ASGI = frozenset({b"content-encoding", b"expect", b"transfer-encoding", b"upgrade"})
 _FAULT = RequestError(500, "router_error", "the router failed; its log has the cause")
 
 
@@ -32,7 +32,6 @@ class ShortcutConnection(ClientConnection):
         super().__init__(*args, **kwargs)
         self._handlers = handlers  # by path
         self._named: dict[bytes, bytes] = {}
-        self._parts: list[bytes] | None = None  # of the body, while the request may still take the shortcut
 
     def on_message_begin(self) -> None:
         self.url, self.headers = b"", []
@@ -53,39 +52,39 @@ class ShortcutConnection(ClientConnection):
             and (self.cycle is None or self.cycle.response_complete)
             and not (self.flow.write_paused or self.surplus or is_too_large(self.headers))
         ):
-            self.head_since, self._named, self._parts = None, named, []
+            self.head_since, self._named, self.body_parts = None, named, []
         else:
             self._leave_to_uvicorn()
 
     def on_body(self, body: bytes) -> None:
-        if self._parts is None:
+        if self.body_parts is None:
             super().on_body(body)
         else:
-            self._parts.append(body)
+            self.body_parts.append(body)
 
     def on_message_complete(self) -> None:
-        if self._parts is None:
+        if self.body_parts is None:
             super().on_message_complete()
             return
-        body, self._parts = b"".join(self._parts), None
+        body, self.body_parts = b"".join(self.body_parts), None
         exchange = Exchange(self)
         self.cycle = cast(Any, exchange)
         exchange.task = self.loop.create_task(exchange.run(self._handlers[self.url], self._named, body))
         self.tasks.add(exchange.task)
 
     def check(self, now: float) -> None:
-        if self._parts is not None:
+        if self.body_parts is not None:
             self._leave_to_uvicorn()
         super().check(now)
 
     def shutdown(self) -> None:
-        if self._parts is not None:
+        if self.body_parts is not None:
             self._leave_to_uvicorn()
         super().shutdown()
 
     def _leave_to_uvicorn(self) -> None:
         """Tells it what the parser has said of this request so far."""
-        url, headers, parts, self._parts = self.url, self.headers, self._parts, None
+        url, headers, parts, self.body_parts = self.url, self.headers, self.body_parts, None
         super().on_message_begin()
         super().on_url(url)
         for name, value in headers:
@@ -98,12 +97,11 @@ class ShortcutConnection(ClientConnection):
 class Exchange(DirectClient):
     """A stream's head and first events wait for `flush`, so that they leave together."""
 
-    __slots__ = ("_corked", "disconnected", "keep_alive", "response_complete", "task")
-
     message_event = asyncio.Event()  # uvicorn sets it at a hang-up, and nothing waits for it
     task: "asyncio.Task[None]"
 
     def __init__(self, connection: ClientConnection) -> None:
+        """There is no ASGI `receive` or `send`, so every method that would use one is overridden."""
         self.answered = self.response_complete = self.disconnected = False
         self.keep_alive = True
         self._connection, self._transport = connection, connection.transport

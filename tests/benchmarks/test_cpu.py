@@ -45,3 +45,10 @@ async def test_a_router_that_hands_nothing_over_is_not_measured():
         doing_the_whole_job("smg", Rig(None, engines, 1.0)),
     ):
         await flat_out(engines.decode[0], Chats(1024), count=3)
+
+
+def test_a_missing_peer_fails_the_run_and_spares_the_others_figures(capsys, tmp_path):
+    flags = ["--routers", "smg", "pd-router", "--peers", str(tmp_path), "--sections", "latency", "--rounds", "1"]
+    assert cpu.main([*flags, "--seconds", "0.2"]) == 1
+    printed = capsys.readouterr()
+    assert "ms added to the first token, p50" in printed.out and "FAILED: smg" in printed.err

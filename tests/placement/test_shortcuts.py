@@ -1,6 +1,5 @@
 """What is kept as a running total, or multiplied out, agrees with the long way."""
 
-import dataclasses
 from random import Random
 
 import pytest
@@ -8,10 +7,8 @@ import pytest
 from engine_state.record import EngineState
 from router.fleet.booking import Booking
 from router.fleet.ledger import Ledger
-from router.fleet.load import Load
 from router.fleet.reports import Report
 from router.fleet.speed import Fits, Speed, handoff_terms, prefill_terms, step_terms
-from router.placement.demand import Usage
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -49,8 +46,3 @@ def test_speeds_are_their_terms_weighted_whoever_learned_last():
             assert speed.prefill_s(9000, 700) == pytest.approx(speed.prefill.seconds(prefill_terms(9000, 700)))
             assert speed.step_s(5, 9000) == pytest.approx(speed.step.seconds(step_terms(5, 9000)))
             assert speed.handoff_s(700) == pytest.approx(speed.handoff.seconds(handoff_terms(700)))
-
-
-def test_a_policy_can_treat_its_records_as_dataclasses():
-    assert dataclasses.replace(Load("feed", 1), waiting=2) == Load("feed", 1, 2)
-    assert dataclasses.asdict(Usage(3)) == {"prompt_tokens": 3, "cached_tokens": None, "output_tokens": None}

@@ -59,6 +59,14 @@ async def test_a_large_body_is_left_to_uvicorn(shortcuts):
     assert not shortcuts
 
 
+async def test_a_body_that_comes_after_its_head_is_not_taken_for_one():
+    body = b"\r\nUpgrade: h2c\r\n".ljust(len(BODY))
+    async with pair() as (router, _, _), raw_client(router, head=HEAD) as (reader, writer):
+        await until(lambda: [c for c in router.listener._server.connections if c.headers])
+        writer.write(body)
+        assert (await read_until(reader, b"invalid_json")).startswith(b"HTTP/1.1 400")
+
+
 async def test_a_slow_body_changes_hands_and_loses_nothing(shortcuts):
     async with pair() as (router, _, _), raw_client(router, head=HEAD + BODY[:10]) as (reader, writer):
         await until(lambda: router.listener._server.server_state.tasks)

@@ -38,7 +38,7 @@ class Cost(Policy):
                 takers = ()
         ranked = sorted(sources, key=sources.__getitem__)
         # The best source may be the best target too, and then the second best has a chance.
-        for source in ranked[:1] if sources.keys().isdisjoint(offer.decode) else ranked[1::-1]:
+        for source in reversed(ranked[: 1 if sources.keys().isdisjoint(offer.decode) else 2]):
             source_s, ready_in_s = sources[source], source.load.prefill_backlog_s + source.prefill_s
             for c in takers:
                 terms = decodes[c] if c in decodes else decode_terms(demand, c)
