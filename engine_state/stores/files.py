@@ -85,7 +85,8 @@ class FileStore:
             entries = list(islice(listing, CROWDED_ENTRIES + 1))
         if len(entries) <= CROWDED_ENTRIES:
             files = [entry.name for entry in entries if _is_record(entry)]
-            self._list_at = started + self.list_every_s if files else 0.0
+            whole = files and len(files) >= len(self._paths)  # a listing may miss a file that is being replaced
+            self._list_at = started + self.list_every_s if whole else 0.0
         else:
             before, self._newest = self._newest, set(heapq.nlargest(MAX_RECORDS, self._dated_files()))
             files = [file for _, file in self._newest - before]
