@@ -12,6 +12,12 @@ use_venv dev
 lab=${LAB_SCRIPT:-$root/../shared/vllm-cpu/lab}
 lab_home=${VLLM_LAB:-${XDG_CACHE_HOME:-$HOME/.cache}/vllm-lab}
 [ -x "$lab_home/venv/bin/pd-router" ] || "$lab" install "$root"
+# Only the AVX2 kernels are built. They also run on a CPU with AVX-512, where vLLM looks for them under other names.
+for kernels in "$lab_home"/venv/lib/*/site-packages/vllm/_C_AVX2.abi3.so; do
+  for name in "${kernels%_AVX2.*}"{,_AVX512}.abi3.so; do
+    [ ! -e "$kernels" ] || [ -e "$name" ] || ln -s "$kernels" "$name"
+  done
+done
 
 pytest_arguments=("$@")
 scratch=$(mktemp -d)
