@@ -41,7 +41,7 @@ class Journey:
         self._attempt: Attempt | None = None
         self._task: asyncio.Task[object] | None = asyncio.current_task()
         self._stopped: RequestError | None = None
-        self.check_at = 0.0  # before then, `check` has nothing to do
+        self.check_at = 0.0  # the sweep may leave it alone until then
 
     async def run(self) -> None:
         client, history = self._client, self._history
@@ -68,7 +68,7 @@ class Journey:
         await self._say_last(ending)
 
     def check(self, now: float) -> None:
-        """Call about ten times a second. One sweep is cheaper than a timer for every phase of every request."""
+        """Call on each tick from `check_at` on. One sweep is cheaper than a timer for every phase of every request."""
         if self._attempt is not None:
             self._attempt.check(now)
         total_s = self._context.limits.total_s
